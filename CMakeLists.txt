@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.24)
+project(onefold LANGUAGES CXX)
+
+option(ONEFOLD_BUILD_TESTS "Build the C++ tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  # The sloppiness lets ccache work with a precompiled header.
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
+endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+include(cmake/Torch.cmake)
+include(cmake/Dependencies.cmake)
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/src/bindings/")
+add_library(onefold_core STATIC ${core_sources})
+target_include_directories(onefold_core PUBLIC src)
+target_compile_options(onefold_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers)
+target_precompile_headers(onefold_core PRIVATE
+  <ATen/core/Tensor.h> <ATen/TensorOperators.h> <filesystem> <fmt/format.h> <nlohmann/json.hpp>)
+target_link_libraries(onefold_core PUBLIC onefold_torch onefold_libraries ${CMAKE_DL_LIBS})
+
+file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
+pybind11_add_module(_core NO_EXTRAS ${binding_sources})
+target_link_libraries(_core PRIVATE onefold_core)
+set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")
+
+# Read before the extension is loaded, since another torch may not even link.
+file(CONFIGURE OUTPUT _build.py CONTENT "TORCH_VERSION = \"${TORCH_VERSION}\"\n")
+install(TARGETS _core DESTINATION onefold)
+install(FILES ${CMAKE_BINARY_DIR}/_build.py DESTINATION onefold)
+
+if(ONEFOLD_BUILD_TESTS)
+  require_package(GTest 1.12 https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  add_executable(onefold_tests ${test_sources})
+  target_precompile_headers(onefold_tests PRIVATE
+    <ATen/core/Tensor.h> <ATen/TensorOperators.h> <fmt/format.h> <nlohmann/json.hpp> <gtest/gtest.h>)
+  target_link_libraries(onefold_tests PRIVATE GTest::gtest_main onefold_core)
+endif()

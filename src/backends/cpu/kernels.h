@@ -1,0 +1,15 @@
+#pragma once
+
+#include "device/kernels.h"
+
+namespace onefold::cpu {
+
+Tensor tiled_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                       const AttentionLayout& layout);
+
+// These take fp32 and need simd_supported().
+Tensor paged_decode(const Tensor& query, const Tensor& keys, const Tensor& values, const PagedLayout& layout);
+Tensor thin_product(const Tensor& input, const Tensor& weight);
+Tensor dropout(const Tensor& input, const Tensor& row_keys, double probability);
+
+}  // namespace onefold::cpu

@@ -1,0 +1,109 @@
+// LibTorch's own CUDA kernels, reached through its dispatcher, so this file builds without a CUDA toolkit.
+
+#include "backends/cuda/cuda_backend.h"
+
+#include <dlfcn.h>
+
+#include <array>
+
+#include <ATen/Context.h>
+#include <ATen/DeviceAccelerator.h>
+#include <ATen/ops/_flash_attention_forward.h>
+#include <ATen/ops/_fused_rms_norm.h>
+
+#include "backends/fused_adamw.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "ops/attention.h"
+
+namespace onefold::cuda {
+namespace {
+
+constexpr c10::DeviceIndex kIndex = 0;
+
+struct Card {
+  std::string name;
+  int64_t memory = 0;
+  int compute_major = 0;
+};
+
+// LibTorch exposes these facts only through headers that need the toolkit, so ask the driver.
+Card query_card() {
+  void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+  const auto call = [&]<typename... Args>(const char* name, Args... args) {
+    auto* function = driver == nullptr ? nullptr : reinterpret_cast<int (*)(Args...)>(dlsym(driver, name));
+    if (function == nullptr || function(args...) != 0)
+      fail("the CUDA driver failed in {}; check nvidia-smi", name);
+  };
+  constexpr int kComputeCapabilityMajor = 75;
+  std::array<char, 256> name{};
+  size_t memory = 0;
+  int handle = 0;
+  int major = 0;
+  call("cuInit", 0U);
+  call("cuDeviceGet", &handle, int{kIndex});
+  call("cuDeviceGetName", name.data(), static_cast<int>(name.size()), handle);
+  call("cuDeviceTotalMem_v2", &memory, handle);
+  call("cuDeviceGetAttribute", &major, kComputeCapabilityMajor, handle);
+  return {name.data(), static_cast<int64_t>(memory), major};
+}
+
+// Its causal mask is aligned to the last key, as AttentionLayout's is.
+Tensor flash_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                       const AttentionLayout& layout) {
+  return std::get<0>(at::_flash_attention_forward(
+      query, key, value, layout.queries.on_device, layout.keys.on_device, layout.queries.longest,
+      layout.keys.longest, /*dropout_p=*/0.0, /*is_causal=*/true, /*return_debug_mask=*/false,
+      std::optional<double>(ops::attention_scale(query))));
+}
+
+Tensor fused_rms_norm(const Tensor& input, const Tensor& weight, double epsilon) {
+  return std::get<0>(at::_fused_rms_norm(input.contiguous(), {input.size(-1)}, weight, epsilon));
+}
+
+Kernels choose_kernels(const Card& card, DType dtype, int64_t head_size) {
+  Kernels kernels;
+  kernels.rms_norm = {"fused", fused_rms_norm};
+  kernels.adamw = {"fused", fused_adamw};
+  if (dtype == at::kBFloat16 && card.compute_major >= 8 && head_size % 8 == 0 && head_size <= 256) {
+    kernels.attention = {"flash", flash_attention};
+  } else {
+    warn(
+        "flash attention needs bfloat16, compute capability 8 and a head size in 8, 16, ... 256; found {}, "
+        "{} and {}, so the slow reference runs",
+        dtype_name(dtype), card.compute_major, head_size);
+  }
+  return kernels;
+}
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(const Card& card, DType dtype, int64_t head_size)
+      : Backend({at::kCUDA, kIndex}, dtype,
+                {.kv_block_tokens = 128, .batch_tokens = 16384, .matmul_side = 8192},
+                choose_kernels(card, dtype, head_size)),
+        card_(card) {
+    at::globalContext().lazyInitDevice(at::kCUDA);
+  }
+
+  std::string description() const override { return formatted("cuda ({})", card_.name); }
+  int64_t total_memory() const override { return card_.memory; }
+  int64_t peak_memory() const override {
+    return at::accelerator::getDeviceStats(kIndex).allocated_bytes[0].peak;
+  }
+  void release_cached_memory() override { at::accelerator::emptyCache(); }
+  void synchronize() override { at::accelerator::synchronizeDevice(kIndex); }
+
+ private:
+  Card card_;
+};
+
+}  // namespace
+
+bool is_available() { return at::hasCUDA(); }
+
+std::unique_ptr<Backend> make_backend(DType dtype, int64_t head_size) {
+  return std::make_unique<CudaBackend>(query_card(), dtype, head_size);
+}
+
+}  // namespace onefold::cuda

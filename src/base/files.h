@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace onefold {
+
+namespace fs = std::filesystem;
+
+// An open file. Errors name the path and the system's reason: a Refusal to read, a Failure to write.
+class File {
+ public:
+  enum class Mode : uint8_t { kRead, kCreate, kAppend };
+
+  File(fs::path path, Mode mode);
+  ~File();
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+
+  const fs::path& path() const { return path_; }
+  int64_t size() const;
+  void read_at(int64_t offset, std::span<char> destination) const;
+  void read_in_parts(const std::function<void(std::string_view)>& consume);
+  void write(std::string_view bytes);
+  void sync();
+  // False if another process holds the lock. The lock ends with this object or this process.
+  bool try_lock();
+
+ private:
+  fs::path path_;
+  int descriptor_;
+};
+
+std::string read_file(const fs::path& path);
+std::string file_checksum(const fs::path& path);
+void make_directories(const fs::path& path);
+
+// Readers see the old contents or the new, also after a power cut.
+void write_file_atomically(const fs::path& path, std::string_view contents);
+
+// Fills a hidden sibling of `path`, syncs it and only then renames it, so `path` is never half written.
+void publish_directory(const fs::path& path, const std::function<void(const fs::path&)>& fill);
+
+// Renames before it deletes, so `path` is never half deleted.
+void discard_directory(const fs::path& path);
+
+// Deletes what interrupted calls of the three functions above left in `directory`.
+void remove_leftovers(const fs::path& directory);
+
+}  // namespace onefold

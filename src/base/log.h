@@ -1,0 +1,34 @@
+#pragma once
+
+#include <functional>
+
+#include "base/text.h"
+
+namespace onefold {
+
+// Sends notes and warnings to `write` while it lives. The sink that was there before still gets them.
+class LogSink {
+ public:
+  explicit LogSink(std::function<void(const std::string&)> write);
+  ~LogSink();
+  LogSink(const LogSink&) = delete;
+  LogSink& operator=(const LogSink&) = delete;
+
+  static void broadcast(const std::string& line);
+
+ private:
+  std::function<void(const std::string&)> write_;
+  LogSink* outer_;
+};
+
+template <typename... Args>
+void note(fmt::format_string<const Args&...> pattern, const Args&... args) {
+  LogSink::broadcast(formatted(pattern, args...));
+}
+
+template <typename... Args>
+void warn(fmt::format_string<const Args&...> pattern, const Args&... args) {
+  LogSink::broadcast("warning: " + formatted(pattern, args...));
+}
+
+}  // namespace onefold

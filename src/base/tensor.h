@@ -1,0 +1,35 @@
+#pragma once
+
+#include <vector>
+
+#include <ATen/TensorOperators.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+
+#include "base/numbers.h"
+
+namespace onefold {
+
+using at::Tensor;
+using Tensors = std::vector<Tensor>;
+using DType = at::ScalarType;
+
+template <typename T>
+Tensor to_tensor(const std::vector<T>& values, at::Device device) {
+  const Tensor host = at::empty({std::ssize(values)}, c10::CppTypeToScalarType<T>::value);
+  std::ranges::copy(values, host.data_ptr<T>());
+  return host.to(device, host.scalar_type(), /*non_blocking=*/true);
+}
+
+// Waits for the device.
+template <typename T>
+std::vector<T> to_vector(const Tensor& tensor) {
+  const Tensor host = tensor.cpu().to(c10::CppTypeToScalarType<T>::value).contiguous();
+  return {host.const_data_ptr<T>(), host.const_data_ptr<T>() + host.numel()};
+}
+
+inline int64_t byte_count(const Tensor& tensor) {
+  return tensor.defined() ? static_cast<int64_t>(tensor.nbytes()) : 0;
+}
+
+}  // namespace onefold

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <fmt/format.h>
+
+namespace onefold {
+
+std::string format_erased(fmt::string_view pattern, fmt::format_args args);
+
+// fmt::format with its machinery compiled once, which saves seconds in every other file.
+template <typename... Args>
+std::string formatted(fmt::format_string<const Args&...> pattern, const Args&... args) {
+  return format_erased(pattern, fmt::make_format_args(args...));
+}
+
+// In UTF-8, any byte of a character but its first.
+constexpr bool is_continuation_byte(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) == 0x80U; }
+
+std::string_view trimmed(std::string_view text);
+std::string lowercased(std::string_view text);
+std::string replaced(std::string_view text, std::string_view from, std::string_view to);
+std::string joined(const std::vector<std::string>& parts, std::string_view separator);
+
+// "1 row", "3 rows".
+std::string counted(int64_t count, std::string_view noun);
+// "1.5 GiB".
+std::string byte_size(int64_t bytes);
+// "[2, 3]".
+std::string shape_text(const std::vector<int64_t>& shape);
+
+// The candidate at the smallest edit distance from `word`.
+std::string nearest(std::string_view word, const std::vector<std::string>& candidates);
+
+}  // namespace onefold

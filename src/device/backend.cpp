@@ -1,0 +1,62 @@
+#include "device/backend.h"
+
+#include <limits>
+
+#include <ATen/ops/ones.h>
+
+#include "base/error.h"
+#include "base/stopwatch.h"
+
+namespace onefold {
+namespace {
+
+Backend* active_backend = nullptr;
+
+}  // namespace
+
+std::string Backend::kernel_summary() const {
+  const auto entry = [](std::string_view op, const auto& kernel, const char* otherwise = "reference") {
+    return formatted("{}: {}", op, kernel ? kernel.name : otherwise);
+  };
+  return joined(
+      {entry("attention", kernels_.attention), entry("decode", kernels_.paged_decode, "gathered pages"),
+       entry("thin products", kernels_.thin_product), entry("RMSNorm", kernels_.rms_norm),
+       entry("dropout", kernels_.dropout), entry("AdamW", kernels_.adamw)},
+      ", ");
+}
+
+double Backend::measure_matmul_rate() {
+  const int64_t side = tuning_.matmul_side;
+  const Tensor matrix = at::ones({side, side}, options());
+  double fastest = std::numeric_limits<double>::infinity();
+  for (int trial = 0; trial < 4; ++trial) {
+    const Stopwatch watch;
+    const Tensor product = matrix.mm(matrix);
+    synchronize();
+    fastest = std::min(fastest, watch.seconds());
+  }
+  return ratio(2 * side * side * side, fastest);
+}
+
+BackendScope::BackendScope(std::unique_ptr<Backend> backend) : backend_(std::move(backend)) {
+  if (active_backend != nullptr) refuse("another job is running in this process; wait for it to end");
+  active_backend = backend_.get();
+}
+
+BackendScope::~BackendScope() {
+  backend_->release_cached_memory();
+  active_backend = nullptr;
+}
+
+Backend& backend() {
+  if (active_backend == nullptr) fail("no backend is active; open a BackendScope first");
+  return *active_backend;
+}
+
+std::string dtype_name(DType dtype) {
+  if (dtype == at::kFloat) return "float32";
+  if (dtype == at::kHalf) return "float16";
+  return lowercased(c10::toString(dtype));
+}
+
+}  // namespace onefold

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <string>
+
+#include "device/attention_layout.h"
+
+namespace onefold {
+
+// A backend's fast version of an op. Where it is empty, the op's reference runs.
+template <typename Signature>
+struct Kernel {
+  explicit operator bool() const { return run != nullptr; }
+
+  std::string name;
+  Signature* run = nullptr;
+};
+
+// All fp32, one entry a parameter.
+struct AdamWTensors {
+  Tensors weights;
+  Tensors gradients;
+  Tensors first_moments;
+  Tensors second_moments;
+};
+
+struct AdamWStep {
+  int64_t number;  // from 1
+  double lr;
+  double beta1;
+  double beta2;
+  double epsilon;
+  double weight_decay;
+  double gradient_scale;
+};
+
+// The most rows that count as a thin product.
+constexpr int64_t kThinRows = 128;
+
+// The headers in ops/ give each op's shapes and meaning.
+struct Kernels {
+  // Differentiable.
+  Kernel<Tensor(const Tensor& query, const Tensor& key, const Tensor& value, const AttentionLayout&)>
+      attention;
+  Kernel<Tensor(const Tensor& input, const Tensor& weight, double epsilon)> rms_norm;
+
+  // Forward only.
+  Kernel<Tensor(const Tensor& query, const Tensor& keys, const Tensor& values, const PagedLayout&)>
+      paged_decode;
+  Kernel<Tensor(const Tensor& input, const Tensor& weight)> thin_product;
+  Kernel<Tensor(const Tensor& input, const Tensor& row_keys, double probability)> dropout;
+  Kernel<void(const AdamWTensors&, const AdamWStep&)> adamw;
+};
+
+}  // namespace onefold

@@ -1,0 +1,17 @@
+#include "ops/dropout.h"
+
+#include "device/backend.h"
+
+namespace onefold::ops {
+
+Tensor dropout(const Tensor& input, const Tensor& row_keys, double probability) {
+  const auto& kernel = backend().kernels().dropout;
+  return (kernel ? kernel.run : dropout_reference)(input, row_keys, probability);
+}
+
+Tensor dropout_reference(const Tensor& input, const Tensor& row_keys, double probability) {
+  const Tensor dropped = keyed_noise(row_keys, input.size(1)) < dropout_threshold(probability);
+  return (input * (1 / (1 - probability))).masked_fill_(dropped, 0);
+}
+
+}  // namespace onefold::ops

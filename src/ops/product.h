@@ -1,0 +1,14 @@
+#pragma once
+
+#include "base/tensor.h"
+
+namespace onefold::ops {
+
+// input [rows, in] x weight [out, in] transposed -> [rows, out]. Not differentiable.
+Tensor product(const Tensor& input, const Tensor& weight);
+Tensor product_reference(const Tensor& input, const Tensor& weight);
+
+// sum [out, in], fp32, += output_gradient [rows, out] transposed x input [rows, in].
+void add_weight_gradient(const Tensor& sum, const Tensor& output_gradient, const Tensor& input);
+
+}  // namespace onefold::ops

@@ -1,0 +1,34 @@
+#include "ops/rotary.h"
+
+#include <ATen/ops/mul.h>
+
+#include "ops/autograd.h"
+
+namespace onefold::ops {
+namespace {
+
+Tensor rotate(const Tensor& input, const RotaryAngles& angles, int direction) {
+  const Tensor output = at::empty(input.sizes(), input.options());
+  const Tensors from = input.chunk(2, -1);
+  Tensors to = output.chunk(2, -1);
+  at::mul_out(to[0], from[0], angles.cos).addcmul_(from[1], angles.sin, -direction);
+  at::mul_out(to[1], from[1], angles.cos).addcmul_(from[0], angles.sin, direction);
+  return output;
+}
+
+}  // namespace
+
+RotaryAngles rotary_angles(const Tensor& positions, const Tensor& frequencies, DType dtype) {
+  const Tensor angles = positions.to(at::kFloat).view({-1, 1, 1}) * frequencies;
+  return {angles.cos().to(dtype), angles.sin().to(dtype)};
+}
+
+Tensor rotary(const Tensor& input, const RotaryAngles& angles) {
+  return with_gradient(
+      {input}, [&] { return Forward{rotate(input, angles, 1), {}}; },
+      [angles](const Tensors& /*saved*/, const Tensor& gradient) {
+        return Tensors{rotate(gradient, angles, -1)};
+      });
+}
+
+}  // namespace onefold::ops
