@@ -1,0 +1,138 @@
+#include "checkpoint/safetensors.h"
+
+#include <array>
+#include <bit>
+
+#include "base/error.h"
+#include "base/hash.h"
+#include "base/json.h"
+
+namespace onefold {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
+
+constexpr int64_t kLengthBytes = 8;
+constexpr int64_t kLargestHeader = 100'000'000;  // the format's own limit
+
+using DTypeCode = std::pair<std::string_view, DType>;
+constexpr std::array<DTypeCode, 10> kDTypeCodes{{{"F64", at::kDouble},
+                                                 {"F32", at::kFloat},
+                                                 {"F16", at::kHalf},
+                                                 {"BF16", at::kBFloat16},
+                                                 {"I64", at::kLong},
+                                                 {"I32", at::kInt},
+                                                 {"I16", at::kShort},
+                                                 {"I8", at::kChar},
+                                                 {"U8", at::kByte},
+                                                 {"BOOL", at::kBool}}};
+
+[[noreturn]] void damaged(const File& file, const std::string& problem) {
+  refuse("{} is not a whole safetensors file: {}; download or copy it again", file.path().string(), problem);
+}
+
+std::string read_header(const File& file) {
+  if (file.size() < kLengthBytes) damaged(file, "it has no header");
+  int64_t length = 0;
+  file.read_at(0, {reinterpret_cast<char*>(&length), sizeof(length)});
+  if (length <= 0 || length > std::min(kLargestHeader, file.size() - kLengthBytes)) {
+    damaged(file, "its header does not fit in it");
+  }
+  std::string header(length, '\0');
+  file.read_at(kLengthBytes, header);
+  return header;
+}
+
+TensorInfo parse_info(const File& file, const std::string& name, const Json& entry) {
+  const std::string code = entry.at("dtype");
+  const auto* const known = std::ranges::find(kDTypeCodes, code, &DTypeCode::first);
+  if (known == kDTypeCodes.end()) {
+    refuse("{}: {} has the unsupported dtype {}; use an unquantised model", file.path().string(), name, code);
+  }
+  TensorInfo info{known->second, entry.at("shape").get<Shape>()};
+  auto bytes = static_cast<int64_t>(c10::elementSize(info.dtype));
+  for (const int64_t extent : info.shape) {
+    if (extent < 0 || __builtin_mul_overflow(bytes, extent, &bytes))
+      damaged(file, name + " has an impossible shape");
+  }
+  return info;
+}
+
+}  // namespace
+
+int64_t TensorInfo::bytes() const {
+  return c10::multiply_integers(shape) * static_cast<int64_t>(c10::elementSize(dtype));
+}
+
+void TensorFiles::open(const fs::path& path) {
+  const auto file = std::make_shared<File>(path, File::Mode::kRead);
+  const std::string header_text = read_header(*file);
+  const int64_t data_start = kLengthBytes + std::ssize(header_text);
+  const int64_t data_size = file->size() - data_start;
+  try {
+    const Json header = Json::parse(header_text);
+    for (const auto& [name, entry] : header.items()) {
+      if (name == "__metadata__") continue;
+      const TensorInfo info = parse_info(*file, name, entry);
+      const int64_t begin = entry.at("data_offsets").at(0);
+      const int64_t end = entry.at("data_offsets").at(1);
+      if (begin < 0 || end < begin || end > data_size) damaged(*file, name + " lies beyond its end");
+      if (end - begin != info.bytes()) damaged(*file, name + " has a size that its shape does not match");
+      if (!entries_.emplace(name, Entry{info, file, data_start + begin}).second) {
+        refuse("{} holds {}, which another file holds too; remove the stale file", path.string(), name);
+      }
+    }
+  } catch (const Json::exception& error) {
+    damaged(*file, reason_of(error));
+  }
+}
+
+std::vector<std::string> TensorFiles::names() const {
+  std::vector<std::string> names;
+  names.reserve(entries_.size());
+  for (const auto& entry : entries_) names.push_back(entry.first);
+  return names;
+}
+
+Tensor TensorFiles::read(const std::string& name) const {
+  const Entry& entry = entries_.at(name);
+  Tensor tensor = at::empty(entry.info.shape, entry.info.dtype);
+  entry.file->read_at(entry.offset, {static_cast<char*>(tensor.data_ptr()), tensor.nbytes()});
+  return tensor;
+}
+
+TensorSource TensorSource::of(std::string name, const Tensor& tensor) {
+  return {std::move(name), {tensor.scalar_type(), tensor.sizes().vec()}, [tensor] { return tensor; }};
+}
+
+std::string write_safetensors(const fs::path& path, std::vector<TensorSource> tensors) {
+  // Widest first, so that every tensor is aligned for readers that map the file.
+  std::ranges::stable_sort(tensors, std::greater(),
+                           [](const auto& tensor) { return c10::elementSize(tensor.info.dtype); });
+  Json header{{"__metadata__", {{"format", "pt"}}}};
+  int64_t offset = 0;
+  for (const auto& [name, info, fetch] : tensors) {
+    header[name] = {{"dtype", std::ranges::find(kDTypeCodes, info.dtype, &DTypeCode::second)->first},
+                    {"shape", info.shape},
+                    {"data_offsets", {offset, offset + info.bytes()}}};
+    offset += info.bytes();
+  }
+  std::string header_text = header.dump();
+  header_text.resize(ceil_div(std::ssize(header_text), kLengthBytes) * kLengthBytes, ' ');
+
+  File file(path, File::Mode::kCreate);
+  Checksum checksum;
+  const auto write = [&](std::string_view bytes) {
+    file.write(bytes);
+    checksum.add(bytes);
+  };
+  write(bytes_of(std::vector<int64_t>{std::ssize(header_text)}));
+  write(header_text);
+  for (const TensorSource& source : tensors) {
+    const Tensor host = source.fetch().to(at::kCPU, source.info.dtype).contiguous();
+    write({static_cast<const char*>(host.const_data_ptr()), host.nbytes()});
+  }
+  return checksum.hex();
+}
+
+}  // namespace onefold

@@ -1,0 +1,73 @@
+#include "model/linear.h"
+
+#include "base/random.h"
+#include "ops/keyed_noise.h"
+
+namespace onefold {
+namespace {
+
+// The layout of a tensor that has only the projection's outputs (0) or inputs (1) in common with its weight.
+ShardLayout along(const Projection& projection, int64_t dimension) {
+  return projection.layout.dimension == dimension ? projection.layout : ShardLayout{};
+}
+
+ops::Weight add_factor(Parameters& parameters, ParameterSpec factor) {
+  factor.kind = ParameterKind::kAdapter;
+  // The replicated factor meets only this rank's part of the other one.
+  if (!factor.layout.dimension) factor.gradient_sums_over.push_back(Axis::kTensor);
+  return parameters.add(factor);
+}
+
+ops::LowRankUpdate add_adapter(Parameters& parameters, const Projection& projection, const LoraSpec& lora) {
+  return {.a = add_factor(parameters, {projection.module + ".lora_A.weight",
+                                       {lora.rank, projection.inputs},
+                                       along(projection, 1),
+                                       Initializer::kUniformByInputs}),
+          .b = add_factor(parameters, {projection.module + ".lora_B.weight",
+                                       {projection.outputs, lora.rank},
+                                       along(projection, 0),
+                                       Initializer::kZeros}),
+          .scale = lora.scale(),
+          .dropout = lora.dropout};
+}
+
+}  // namespace
+
+Linear::Linear(Parameters& parameters, const std::vector<Projection>& projections,
+               const std::optional<LoraSpec>& lora) {
+  std::vector<ParameterSpec> weights;
+  std::vector<ParameterSpec> biases;
+  int64_t first_output = 0;
+  for (const Projection& projection : projections) {
+    weights.push_back(
+        {projection.module + ".weight", {projection.outputs, projection.inputs}, projection.layout});
+    if (projection.has_bias) {
+      biases.push_back(
+          {projection.module + ".bias", {projection.outputs}, along(projection, 0), Initializer::kZeros});
+    }
+    if (lora && lora->modules.contains(projection.module)) {
+      adapters_.push_back(
+          {add_adapter(parameters, projection, *lora), (RandomKey() / projection.module).bits32()});
+      adapters_.back().update.first_output = first_output;
+    }
+    widths_.push_back(projection.layout.shard_shape(weights.back().shape, parameters.mesh())[0]);
+    first_output += widths_.back();
+  }
+  weight_ = parameters.add(weights);
+  if (!biases.empty()) bias_ = parameters.add(biases);
+}
+
+Tensor Linear::operator()(const Tensor& input, const AdapterUse& use) const {
+  std::vector<ops::LowRankUpdate> updates;
+  if (use.enabled) {
+    for (const Adapter& adapter : adapters_) {
+      updates.push_back(adapter.update);
+      if (use.dropout_keys.defined()) {
+        updates.back().dropout_keys = ops::derived_keys(use.dropout_keys, adapter.dropout_stream);
+      }
+    }
+  }
+  return ops::linear(input, weight_, bias_, updates);
+}
+
+}  // namespace onefold
