@@ -1,0 +1,50 @@
+#pragma once
+
+#include "data/conversation.h"
+#include "data/tokenizer.h"
+
+namespace onefold {
+
+struct TextSpan {
+  size_t begin;
+  size_t end;
+};
+
+struct RenderedChat {
+  std::string text;
+  // In bytes, one for each assistant turn: what the model would have to produce, with its end token.
+  std::vector<TextSpan> assistant_spans;
+};
+
+// Renders a conversation once, whole, and finds the assistant's turns in that text. Comparing the renderings
+// of its prefixes would not do: Qwen3's template prints a turn differently once another follows.
+class ChatTemplate {
+ public:
+  // `end_tokens` may close a turn as well as the template's usual marker.
+  ChatTemplate(const Tokenizer& tokenizer, Json variables, const TokenIds& end_tokens);
+
+  RenderedChat render(const Conversation& conversation) const;
+  std::string render_prompt(const Conversation& conversation) const;
+
+  std::optional<TokenId> turn_end_token() const { return turn_end_token_; }
+
+ private:
+  // What the template prints around an assistant turn, learnt from a probe conversation.
+  struct Markers {
+    std::string header;
+    std::string generation_prompt;  // the header, and whatever else a model is given to start its turn
+    std::string end;
+  };
+
+  Markers learn_markers(const Json& row_variables) const;
+  std::string render_text(const Json& messages, const Json& row_variables, bool add_generation_prompt) const;
+
+  const Tokenizer& tokenizer_;
+  Json variables_;
+  std::map<std::string, TokenId> special_tokens_;
+  std::vector<std::string> other_ends_;
+  Markers markers_;
+  std::optional<TokenId> turn_end_token_;
+};
+
+}  // namespace onefold

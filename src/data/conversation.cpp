@@ -1,0 +1,164 @@
+#include "data/conversation.h"
+
+#include <map>
+
+#include "base/error.h"
+
+namespace onefold {
+namespace {
+
+constexpr const char* kCallRole = "tool_call";
+
+std::string role_of(const Json& message, const std::string& where) {
+  static const std::map<std::string, std::string> kRoles{
+      {"system", "system"},       {"developer", "system"},
+      {"user", "user"},           {"human", "user"},
+      {"assistant", "assistant"}, {"gpt", "assistant"},
+      {"tool", "tool"},           {"observation", "tool"},
+      {"tool_response", "tool"},  {"function_call", kCallRole},
+      {"tool_call", kCallRole}};
+  const Json& role = member(message, message.contains("from") ? "from" : "role");
+  if (!role.is_string()) refuse(R"({} has no "role")", where);
+  const auto known = kRoles.find(lowercased(trimmed(role.get<std::string>())));
+  if (known == kRoles.end())
+    refuse("{} has the role {}, which is not system, user, assistant or tool", where, to_text(role));
+  return known->second;
+}
+
+// Data sets often keep JSON inside a string.
+Json unwrapped(const Json& value, const std::string& where) {
+  if (!value.is_string()) return value;
+  return trimmed(value.get<std::string>()).empty() ? Json() : parse_json(value.get<std::string>(), where);
+}
+
+Json tool_calls_of(const Json& given, const std::string& where) {
+  Json calls = given.is_array() ? given : Json::array({given});
+  for (Json& call : calls) {
+    if (!call.contains("function")) call = {{"type", "function"}, {"function", call}};
+    Json& function = call["function"];
+    if (!member(function, "name").is_string()) refuse(R"({} calls a tool with no "name")", where);
+    const Json arguments = unwrapped(member(function, "arguments"), where + ".arguments");
+    function["arguments"] = arguments.is_null() ? Json::object() : arguments;
+  }
+  return calls;
+}
+
+Json normalized_message(const Json& given, const std::string& where) {
+  if (!given.is_object()) refuse(R"({} is not an object with "role" and "content")", where);
+  const std::string role = role_of(given, where);
+  const Json& content = member(given, given.contains("value") ? "value" : "content");
+  Json calls = role == kCallRole ? unwrapped(content, where) : member(given, "tool_calls");
+  if (content.is_null() && calls.empty()) refuse(R"({} has no "content")", where);
+
+  Json message{
+      {"role", role == kCallRole ? "assistant" : role},
+      {"content", role == kCallRole || content.is_null() ? "" : text_of(content, where + ".content")}};
+  if (!calls.empty()) message["tool_calls"] = tool_calls_of(calls, where);
+  for (const auto& [key, value] : given.items()) {
+    const bool consumed = key == "from" || key == "value" || key == "loss" || key == "tool_calls";
+    if (!consumed && !value.is_null() && !message.contains(key)) message[key] = value;
+  }
+  return message;
+}
+
+bool is_trained(const Json& message) {
+  return member(message, "loss") != false && member(message, "loss") != 0 && member(message, "weight") != 0;
+}
+
+}  // namespace
+
+std::string text_of(const Json& value, const std::string& where) {
+  if (value.is_null()) refuse("the row has no {}", where);
+  if (value.is_object()) refuse("{} is an object, not text", where);
+  if (!value.is_array()) return to_plain_text(value);
+  std::string text;
+  for (const Json& part : value) {
+    const Json& piece = part.is_string() ? part : member(part, "text");
+    if (!piece.is_string())
+      refuse("{} has a part of type {}, and only text can be trained", where, to_text(member(part, "type")));
+    text += piece.get<std::string>();
+  }
+  return text;
+}
+
+Conversation::Conversation(const Json& row) {
+  if (const Json& given = member(row, "chat_template_kwargs"); given.is_object()) template_variables = given;
+  if (Json tools = unwrapped(member(row, "tools"), R"("tools")"); !tools.empty())
+    template_variables["tools"] = tools;
+  if (const Json& system = member(row, "system"); !system.is_null() && system != "")
+    add(row, "system", "system");
+  for (const Json& exchange : member(row, "history")) {
+    if (!exchange.is_array() || exchange.size() != 2)
+      refuse(R"("history" must be a list of [query, response] pairs)");
+    add_text("user", text_of(exchange[0], "query in \"history\""));
+    add_text("assistant", text_of(exchange[1], "response in \"history\""));
+  }
+}
+
+void Conversation::add(const Json& row, const std::string& key, const std::string& role) {
+  const Json& value = member(row, key);
+  if (!value.is_array()) {
+    add_text(role, text_of(value, '"' + key + '"'));
+    return;
+  }
+  if (value.empty()) refuse(R"("{}" is empty)", key);
+  for (size_t i = 0; i < value.size(); ++i) {
+    Json message = normalized_message(value[i], formatted("{}[{}]", key, i));
+    // A system turn among the messages wins over the row's "system".
+    if (message["role"] == "system" && size() == 1 && i == 0 && messages[0]["role"] == "system")
+      keep_first(0);
+    trained.push_back(message["role"] == "assistant" && is_trained(value[i]));
+    messages.push_back(std::move(message));
+  }
+}
+
+void Conversation::add_text(const std::string& role, const std::string& text) {
+  messages.push_back({{"role", role}, {"content", text}});
+  trained.push_back(role == "assistant");
+}
+
+void Conversation::add_instruction(const Json& row) {
+  const std::string instruction = text_of(member(row, "instruction"), R"("instruction")");
+  const std::string input = member(row, "input").is_null() ? "" : text_of(row["input"], R"("input")");
+  add_text("user", instruction + (instruction.empty() || input.empty() ? "" : "\n") + input);
+}
+
+void Conversation::add_default_system(const std::string& text) {
+  if (text.empty() || messages[0]["role"] == "system") return;
+  messages.insert(messages.begin(), Json{{"role", "system"}, {"content", text}});
+  trained.insert(trained.begin(), false);
+}
+
+void Conversation::keep_first(size_t turns) {
+  messages.get_ref<Json::array_t&>().resize(turns);
+  trained.resize(turns);
+}
+
+std::optional<Conversation> conversation_of(const Json& row) {
+  const auto has = [&](const char* key) { return !member(row, key).is_null(); };
+  Conversation conversation(row);
+  for (const char* key : {"messages", "conversations"}) {
+    if (!has(key)) continue;
+    if (!row[key].is_array()) refuse(R"("{}" is not a list of messages)", key);
+    conversation.add(row, key, "user");
+    return conversation;
+  }
+  if (has("instruction")) {
+    conversation.add_instruction(row);
+    conversation.add(row, has("response") && !has("output") ? "response" : "output", "assistant");
+    return conversation;
+  }
+  using Keys = std::pair<const char*, const char*>;
+  for (const auto& [ask, reply] : {Keys{"query", "response"}, Keys{"prompt", "completion"},
+                                   Keys{"prompt", "response"}, Keys{"question", "answer"}}) {
+    if (!has(ask) || !has(reply)) continue;
+    conversation.add(row, ask, "user");
+    // Assistant turns within a prompt are context.
+    if (row[ask].is_array()) conversation.trained.assign(conversation.size(), false);
+    conversation.add(row, reply, "assistant");
+    return conversation;
+  }
+  return std::nullopt;
+}
+
+}  // namespace onefold

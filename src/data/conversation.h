@@ -1,0 +1,36 @@
+#pragma once
+
+#include <optional>
+
+#include "base/json.h"
+
+namespace onefold {
+
+// A row of any chat format, in the one form that chat templates read.
+struct Conversation {
+  // Starts with the row's "system" and "history", and takes its "tools" and "chat_template_kwargs".
+  explicit Conversation(const Json& row);
+
+  // Adds row[key]: text as one turn of `role`, or a list of messages.
+  void add(const Json& row, const std::string& key, const std::string& role);
+  void add_text(const std::string& role, const std::string& text);
+  // Alpaca's "instruction" and "input", as one user turn.
+  void add_instruction(const Json& row);
+  void add_default_system(const std::string& text);
+  void keep_first(size_t turns);
+
+  size_t size() const { return messages.size(); }
+  bool is_assistant(size_t turn) const { return messages[turn]["role"] == "assistant"; }
+
+  Json messages = Json::array();
+  std::vector<bool> trained;  // a flag a message
+  Json template_variables = Json::object();
+};
+
+// None if the row is in no chat format.
+std::optional<Conversation> conversation_of(const Json& row);
+
+// Text, a number, or a list of text parts. `where` names the field in messages.
+std::string text_of(const Json& value, const std::string& where);
+
+}  // namespace onefold

@@ -1,0 +1,161 @@
+#include "data/encoder.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace onefold {
+namespace {
+
+int64_t code_points(std::string_view text) {
+  return std::ssize(text) - std::ranges::count_if(text, is_continuation_byte);
+}
+
+// Masks come from positions, never from token values: the padding token is often the end token too.
+Example mark_targets(const Encoding& encoding, std::string_view text, const std::vector<TextSpan>& spans) {
+  Example example{encoding.ids, std::vector<uint8_t>(encoding.ids.size(), 0)};
+  for (const TextSpan& span : spans) {
+    const int64_t begin = code_points(text.substr(0, span.begin));
+    const int64_t end = code_points(text.substr(0, span.end));
+    for (size_t i = 0; i < encoding.offsets.size(); ++i) {
+      // A tokenizer that trims offsets gives a space an empty range, placed at its end.
+      const auto [first, last] = encoding.offsets[i];
+      if (last > begin && std::min(first, last - 1) < end) example.is_target[i] = 1;
+    }
+  }
+  return example;
+}
+
+std::string reasoning_of(const Json& message) {
+  if (const Json& given = member(message, "reasoning_content"); given.is_string()) return given;
+  const std::string content = message["content"];
+  const size_t end = content.find("</think>");
+  return end == std::string::npos ? "" : replaced(content.substr(0, end), "<think>", "");
+}
+
+[[noreturn]] void needs_chat_template() {
+  refuse(
+      "without a chat template a row can hold only a prompt and its answer; use a model that has a template, "
+      "and leave --apply-chat-template on");
+}
+
+}  // namespace
+
+Encoder::Encoder(std::unique_ptr<Tokenizer> tokenizer, EncoderConfig config)
+    : tokenizer_(std::move(tokenizer)), config_(std::move(config)) {
+  if (tokenizer_) {
+    if (const auto end = tokenizer_->end_token()) config_.end_tokens.insert(config_.end_tokens.begin(), *end);
+    if (config_.apply_chat_template && tokenizer_->has_chat_template()) {
+      chat_.emplace(*tokenizer_, config_.template_variables, config_.end_tokens);
+    }
+  }
+  if (!config_.system.empty() && !chat_)
+    refuse("--system needs a chat template, and none is in use; drop the option");
+}
+
+const Tokenizer& Encoder::tokenizer() const {
+  if (!tokenizer_)
+    refuse(R"(the row holds text, and the model has no tokenizer.json; add one, or give ready "input_ids")");
+  return *tokenizer_;
+}
+
+Encoding Encoder::checked(Encoding encoding) const {
+  for (const TokenId id : encoding.ids) {
+    if (id >= config_.vocabulary) {
+      refuse("the tokenizer gives the id {}, beyond the model's {} words; use the model's own tokenizer", id,
+             config_.vocabulary);
+    }
+  }
+  return encoding;
+}
+
+// The tokenizer adds its start token, unless the text brings its own.
+Encoding Encoder::encode_plain(const std::string& text) const {
+  Encoding encoding = tokenizer().encode(text, /*add_special_tokens=*/true);
+  if (encoding.ids.size() > 1 && encoding.ids[0] == encoding.ids[1]) {
+    Encoding bare = tokenizer().encode(text, /*add_special_tokens=*/false);
+    if (!bare.ids.empty() && bare.ids[0] == encoding.ids[0]) encoding = std::move(bare);
+  }
+  return checked(std::move(encoding));
+}
+
+Example Encoder::with_end_token(Example example) const {
+  if (config_.end_tokens.empty())
+    refuse(R"(the model names no end token; set "eos_token_id" in its config.json)");
+  if (example.tokens.empty() || example.tokens.back() != config_.end_tokens.front()) {
+    example.tokens.push_back(config_.end_tokens.front());
+    example.is_target.push_back(0);
+  }
+  example.is_target.back() = 1;
+  return example;
+}
+
+Example Encoder::conversation(Conversation conversation) const {
+  if (!chat_) return plain_exchange(conversation);
+  conversation.add_default_system(config_.system);
+  const RenderedChat chat = chat_->render(conversation);
+
+  std::vector<TextSpan> trained_spans;
+  bool lost_reasoning = false;
+  auto next_span = chat.assistant_spans.begin();
+  for (size_t turn = 0; turn < conversation.size(); ++turn) {
+    if (!conversation.is_assistant(turn)) continue;
+    const TextSpan span = *next_span++;
+    if (!conversation.trained[turn]) continue;
+    trained_spans.push_back(span);
+    const std::string_view printed = std::string_view(chat.text).substr(span.begin, span.end - span.begin);
+    lost_reasoning |=
+        printed.find(trimmed(reasoning_of(conversation.messages[turn]))) == std::string_view::npos;
+  }
+  // The template prints any start token itself.
+  Example example = mark_targets(checked(tokenizer().encode(chat.text, /*add_special_tokens=*/false)),
+                                 chat.text, trained_spans);
+  example.lost_reasoning = lost_reasoning;
+  return example;
+}
+
+Example Encoder::plain_exchange(const Conversation& conversation) const {
+  if (conversation.size() != 2 || !conversation.trained[1]) needs_chat_template();
+  const std::string prompt = conversation.messages[0]["content"];
+  const std::string whole = prompt + conversation.messages[1]["content"].get<std::string>();
+  return with_end_token(mark_targets(encode_plain(whole), whole, {{prompt.size(), whole.size()}}));
+}
+
+Example Encoder::text(const std::string& text) const {
+  TokenIds tokens = encode_plain(text).ids;
+  std::vector<uint8_t> is_target(tokens.size(), text.empty() ? 0 : 1);
+  Example example{std::move(tokens), std::move(is_target)};
+  return text.empty() ? example : with_end_token(std::move(example));
+}
+
+TokenIds Encoder::prompt(Conversation conversation) const {
+  if (!chat_) {
+    if (conversation.size() != 1) needs_chat_template();
+    return encode_plain(conversation.messages[0]["content"]).ids;
+  }
+  conversation.add_default_system(config_.system);
+  return checked(tokenizer().encode(chat_->render_prompt(conversation), /*add_special_tokens=*/false)).ids;
+}
+
+TokenIds Encoder::ready_ids(const Json& ids, const std::string& key) const {
+  if (!ids.is_array()) refuse(R"("{}" is not a list of token ids)", key);
+  for (const Json& id : ids) {
+    if (!id.is_number_integer() || id < 0 || id >= config_.vocabulary) {
+      refuse(R"("{}" holds {}, and the model's token ids run from 0 to {})", key, to_text(id),
+             config_.vocabulary - 1);
+    }
+  }
+  return ids.get<TokenIds>();
+}
+
+std::string Encoder::decode(std::span<const TokenId> ids, bool keep_special_tokens) const {
+  return tokenizer_ ? tokenizer_->decode(ids, keep_special_tokens) : "";
+}
+
+std::set<TokenId> Encoder::stop_tokens() const {
+  std::set<TokenId> tokens(config_.end_tokens.begin(), config_.end_tokens.end());
+  if (const auto turn_end = chat_ ? chat_->turn_end_token() : std::nullopt) tokens.insert(*turn_end);
+  return tokens;
+}
+
+}  // namespace onefold

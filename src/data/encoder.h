@@ -1,0 +1,57 @@
+#pragma once
+
+#include <set>
+
+#include "data/chat_template.h"
+
+namespace onefold {
+
+// A row as it will be trained.
+struct Example {
+  int64_t length() const { return std::ssize(tokens); }
+  // Nothing predicts the first token.
+  bool has_target() const {
+    return length() > 1 && std::find(is_target.begin() + 1, is_target.end(), 1) != is_target.end();
+  }
+
+  TokenIds tokens;
+  std::vector<uint8_t> is_target;
+  bool lost_reasoning = false;  // the template left out a trained turn's reasoning
+};
+
+struct EncoderConfig {
+  int64_t vocabulary = 0;
+  TokenIds end_tokens;  // from the model's configs
+  bool apply_chat_template = true;
+  Json template_variables = Json::object();
+  std::string system;
+};
+
+// Text to tokens and back, the same way for training and for sampling.
+class Encoder {
+ public:
+  // Without a tokenizer it takes ready token ids only.
+  Encoder(std::unique_ptr<Tokenizer> tokenizer, EncoderConfig config);
+
+  Example conversation(Conversation conversation) const;
+  Example text(const std::string& text) const;
+  TokenIds prompt(Conversation conversation) const;
+  TokenIds ready_ids(const Json& ids, const std::string& key) const;
+
+  std::string decode(std::span<const TokenId> ids, bool keep_special_tokens) const;
+  // Every token that ends an answer: the configs', the tokenizer's and the chat template's.
+  std::set<TokenId> stop_tokens() const;
+
+ private:
+  const Tokenizer& tokenizer() const;
+  Encoding encode_plain(const std::string& text) const;
+  Example plain_exchange(const Conversation& conversation) const;
+  Example with_end_token(Example example) const;
+  Encoding checked(Encoding encoding) const;
+
+  std::unique_ptr<Tokenizer> tokenizer_;
+  EncoderConfig config_;
+  std::optional<ChatTemplate> chat_;
+};
+
+}  // namespace onefold

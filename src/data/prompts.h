@@ -1,0 +1,34 @@
+#pragma once
+
+#include "data/encoder.h"
+#include "data/rows.h"
+
+namespace onefold {
+
+struct Prompt {
+  int64_t index = 0;  // its row in the data
+  TokenIds tokens;
+  Json content;  // the text or the messages, before any template
+  Json label;    // null if it has none
+  Json row;      // for users' reward functions
+};
+
+struct PromptRules {
+  std::string input_key;  // detected if empty; "a.b" reaches into an object
+  std::string label_key;
+  bool needs_label = false;
+  int64_t max_length = 0;
+  BadRows bad_rows = BadRows::kRefuseAndOfferSkip;
+};
+
+// Drops and counts the prompts that are too long, and refuses if none is left.
+std::vector<Prompt> encode_prompts(const std::vector<Row>& rows, const Encoder& encoder,
+                                   const PromptRules& rules);
+
+// The row's label under `key`, or under any usual key if that is empty. Null if it has none.
+const Json& label_of(const Json& row, const std::string& key);
+
+// Changes with any token or label.
+std::string fingerprint(const std::vector<Prompt>& prompts);
+
+}  // namespace onefold

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+
+#include "base/json.h"
+#include "base/numbers.h"
+
+namespace onefold {
+
+struct Encoding {
+  TokenIds ids;
+  std::vector<std::pair<int64_t, int64_t>> offsets;  // each token's range of the text, in code points
+};
+
+// A model's tokenizer and chat template, supplied by the host.
+class Tokenizer {
+ public:
+  Tokenizer() = default;
+  virtual ~Tokenizer() = default;
+  Tokenizer(const Tokenizer&) = delete;
+  Tokenizer& operator=(const Tokenizer&) = delete;
+
+  virtual Encoding encode(const std::string& text, bool add_special_tokens) const = 0;
+  // Ids that the tokenizer lacks decode to nothing.
+  virtual std::string decode(std::span<const TokenId> ids, bool keep_special_tokens) const = 0;
+
+  virtual std::map<std::string, TokenId> special_tokens() const = 0;
+  virtual std::optional<TokenId> end_token() const = 0;
+
+  virtual bool has_chat_template() const = 0;
+  // `variables` holds "messages" and whatever else the template may read. Throws a Refusal if it objects.
+  virtual std::string render(const Json& variables) const = 0;
+};
+
+}  // namespace onefold

@@ -1,0 +1,80 @@
+#include "rl/collector.h"
+
+#include "base/log.h"
+
+namespace onefold {
+namespace {
+
+Json metrics_of(const std::vector<AnswerGroup>& groups, int64_t round) {
+  std::map<std::string, Mean> means;
+  int64_t failures = 0;
+  int64_t staleness = 0;
+  for (const AnswerGroup& group : groups) {
+    means["zero_std_ratio"].add(has_equal_rewards(group));
+    for (const Trajectory& trajectory : group) {
+      means["response_len"].add(trajectory.response_length());
+      means["truncated_ratio"].add(trajectory.truncated());
+      if (trajectory.raw_reward) means["raw_reward"].add(*trajectory.raw_reward);
+      for (const auto& [name, reward] : trajectory.rewards_by_name) means["reward/" + name].add(reward);
+      failures += trajectory.raw_reward ? 0 : 1;
+      staleness = std::max(staleness, round - 1 - trajectory.versions.front());
+    }
+  }
+  Json metrics{
+      {"rollout/round", round}, {"rollout/reward_failures", failures}, {"rollout/staleness_max", staleness}};
+  for (const auto& [name, mean] : means) metrics["rollout/" + name] = mean.value();
+  return metrics;
+}
+
+}  // namespace
+
+Rollout Collector::sample_batch(int64_t round, int64_t first_draw) {
+  std::vector<Draw> draws;
+  for (int64_t draw = first_draw; draw < first_draw + config_.groups; ++draw) {
+    draws.push_back({&prompt_of(draw), draw, RandomKey(config_.seed) / "sampling" / round / draw});
+  }
+  Rollout rollout = worker_.run(draws, config_.rollout, round - 1);
+  for (AnswerGroup& group : rollout.groups) {
+    for (Trajectory& trajectory : group) {
+      trajectory.length_penalty = config_.overlong_penalty * overlong_penalty(trajectory.response_length(),
+                                                                              config_.rollout.max_new_tokens,
+                                                                              config_.overlong_buffer);
+    }
+    assign_advantages(group, config_.divide_by_deviation);
+  }
+  return rollout;
+}
+
+Collected Collector::collect(int64_t round, int64_t first_draw) {
+  const bool dynamic = config_.dynamic_tries > 0;
+  Collected collected{.next_draw = first_draw};
+  const auto missing = [&] { return config_.groups - std::ssize(collected.groups); };
+  std::vector<AnswerGroup> filtered;
+  Mean unanswered;
+  Mean unfiltered_reward;
+  for (int64_t tries = 0; missing() > 0 && tries < std::max<int64_t>(1, config_.dynamic_tries); ++tries) {
+    Rollout batch = sample_batch(round, collected.next_draw);
+    unanswered.add(ratio(batch.unanswered, config_.groups * config_.rollout.answers));
+    unfiltered_reward.add(evaluation_of(batch.groups)["reward"].get<double>());
+    for (AnswerGroup& group : batch.groups) {
+      if (missing() == 0) break;  // the prompts that are left open the next round
+      ++collected.next_draw;
+      (dynamic && has_equal_rewards(group) ? filtered : collected.groups).push_back(std::move(group));
+    }
+  }
+  if (missing() > 0) {
+    warn("round {}: after {} --dynamic-sampling-tries, {} of its {} groups still have equal rewards", round,
+         config_.dynamic_tries, missing(), config_.groups);
+    std::move(filtered.begin(), filtered.begin() + missing(), std::back_inserter(collected.groups));
+  }
+
+  collected.metrics = metrics_of(collected.groups, round);
+  collected.metrics["rollout/no_answer_ratio"] = unanswered.value();
+  if (dynamic) {
+    collected.metrics["rollout/filtered_groups"] = collected.next_draw - first_draw - config_.groups;
+    collected.metrics["rollout/unfiltered_reward"] = unfiltered_reward.value();
+  }
+  return collected;
+}
+
+}  // namespace onefold

@@ -1,0 +1,66 @@
+#include "rl/groups.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace onefold {
+namespace {
+
+std::vector<double> rewards_of(const AnswerGroup& group) {
+  std::vector<double> rewards;
+  for (const Trajectory& trajectory : group) {
+    if (const auto reward = shaped_reward(trajectory)) rewards.push_back(*reward);
+  }
+  return rewards;
+}
+
+}  // namespace
+
+std::vector<AnswerGroup> group_by_id(std::vector<Trajectory> trajectories) {
+  std::ranges::sort(trajectories, {}, [](const Trajectory& t) { return std::pair(t.group, t.sample); });
+  std::vector<AnswerGroup> groups;
+  for (Trajectory& trajectory : trajectories) {
+    if (groups.empty() || groups.back().front().group != trajectory.group) groups.emplace_back();
+    groups.back().push_back(std::move(trajectory));
+  }
+  return groups;
+}
+
+std::optional<double> shaped_reward(const Trajectory& trajectory) {
+  if (!trajectory.raw_reward) return std::nullopt;
+  return *trajectory.raw_reward + trajectory.length_penalty;
+}
+
+bool has_equal_rewards(const AnswerGroup& group) {
+  const std::vector<double> rewards = rewards_of(group);
+  return std::ranges::adjacent_find(rewards, std::not_equal_to()) == rewards.end();
+}
+
+void assign_advantages(AnswerGroup& group, bool divide_by_deviation) {
+  for (Trajectory& trajectory : group) trajectory.advantage = 0;
+  // The mean of equal values can round to another value, and that residue would be divided by almost nothing.
+  if (has_equal_rewards(group)) return;
+
+  const std::vector<double> rewards = rewards_of(group);
+  const double mean = ratio(std::accumulate(rewards.begin(), rewards.end(), 0.0), rewards.size());
+  double squares = 0;
+  for (const double reward : rewards) squares += (reward - mean) * (reward - mean);
+  const double divisor = divide_by_deviation ? std::sqrt(ratio(squares, rewards.size() - 1)) + 1e-6 : 1;
+  for (Trajectory& trajectory : group)
+    trajectory.advantage = (shaped_reward(trajectory).value_or(mean) - mean) / divisor;
+}
+
+double overlong_penalty(int64_t length, int64_t max_length, int64_t buffer) {
+  return ratio(std::min<int64_t>(0, max_length - buffer - length), buffer);
+}
+
+double pass_at_k(const AnswerGroup& group, int64_t k) {
+  const int64_t size = std::ssize(group);
+  const int64_t wrong =
+      std::ranges::count_if(group, [](const Trajectory& t) { return t.raw_reward.value_or(0) <= 0; });
+  double all_wrong = 1;
+  for (int64_t i = 0; i < k; ++i) all_wrong *= ratio(std::max<int64_t>(0, wrong - i), size - i);
+  return 1 - all_wrong;
+}
+
+}  // namespace onefold

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "rollout/trajectory.h"
+
+namespace onefold {
+
+// The answers to one draw of a prompt.
+using AnswerGroup = std::vector<Trajectory>;
+
+// By group id, and within a group by sample, in whatever order they arrived.
+std::vector<AnswerGroup> group_by_id(std::vector<Trajectory> trajectories);
+
+// With the length penalty. None where a reward function failed.
+std::optional<double> shaped_reward(const Trajectory& trajectory);
+
+// Whether the group has nothing to teach. Failed samples count neither here nor in the advantages' mean.
+bool has_equal_rewards(const AnswerGroup& group);
+void assign_advantages(AnswerGroup& group, bool divide_by_deviation);
+
+// DAPO's soft limit: 0 until the last `buffer` tokens, then falling to -1 at `max_length`.
+double overlong_penalty(int64_t length, int64_t max_length, int64_t buffer);
+
+// The chance that k of the group's answers, drawn without replacement, hold one with a positive reward.
+double pass_at_k(const AnswerGroup& group, int64_t k);
+
+}  // namespace onefold

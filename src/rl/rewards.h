@@ -1,0 +1,67 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "base/error.h"
+#include "base/json.h"
+
+namespace onefold {
+
+// What one function says of one sample.
+struct Verdict {
+  std::optional<double> reward;  // none, and no failure: the function does not apply to this sample
+  std::string failure;
+};
+
+// A user's reward function, which the host runs in worker processes with a time limit.
+class RewardFunction {
+ public:
+  RewardFunction() = default;
+  virtual ~RewardFunction() = default;
+  RewardFunction(const RewardFunction&) = delete;
+  RewardFunction& operator=(const RewardFunction&) = delete;
+
+  // One verdict a sample, in order.
+  virtual std::vector<Verdict> score(const Json& samples) = 0;
+};
+
+struct Rewarded {
+  std::optional<double> reward;  // the weighted sum; none if a function failed or none applied
+  std::string failure;
+  std::map<std::string, double> by_name;
+  std::optional<std::string> answer;  // that the first built-in reward found
+};
+
+// A run's rewards, summed by weight.
+class Rewards {
+ public:
+  // With no function, `name` is a built-in reward.
+  void add(const std::string& name, double weight, std::unique_ptr<RewardFunction> function);
+
+  bool empty() const { return entries_.empty(); }
+  bool has_builtin() const;
+
+  // Each sample has at least "response", "label", and the data's whole "row".
+  std::vector<Rewarded> score(const Json& samples) const;
+
+ private:
+  struct Entry {
+    std::string name;
+    double weight;
+    std::unique_ptr<RewardFunction> function;
+  };
+
+  std::vector<Entry> entries_;
+};
+
+// The weights are still sound, so a run saves before it stops.
+struct RewardFailure : Failure {
+  using Failure::Failure;
+};
+
+// Warns of failed samples, and throws RewardFailure if there are no others.
+void report_failures(const std::vector<Rewarded>& results);
+
+}  // namespace onefold

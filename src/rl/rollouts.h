@@ -1,0 +1,73 @@
+#pragma once
+
+#include "data/prompts.h"
+#include "rl/groups.h"
+#include "rl/rewards.h"
+#include "rollout/engine.h"
+
+namespace onefold {
+
+// How prompts are answered, in training or in evaluation.
+struct RolloutConfig {
+  SamplingConfig sampling;
+  int64_t answers = 1;  // a prompt
+  int64_t max_new_tokens = 0;
+};
+
+// One draw of a prompt.
+struct Draw {
+  const Prompt* prompt;
+  int64_t group;  // rises from draw to draw
+  RandomKey key;
+};
+
+struct Rollout {
+  std::vector<AnswerGroup> groups;  // one a draw, in order
+  int64_t unanswered = 0;           // samples in which no built-in reward found an answer
+};
+
+// Prompts in, decoded and rewarded answers out.
+class RolloutWorker {
+ public:
+  using Progress = std::function<void(int64_t finished_answers, int64_t all_answers)>;
+
+  // `limits.blocks` is the most that the KV pool may take.
+  RolloutWorker(const Decoder& model, const Encoder& encoder, const Rewards& rewards,
+                const SchedulerLimits& limits, Progress progress)
+      : model_(model),
+        encoder_(encoder),
+        rewards_(rewards),
+        limits_(limits),
+        progress_(std::move(progress)) {}
+
+  // The KV pool exists only during the call. Fails if a reward failed on every sample.
+  Rollout run(std::span<const Draw> draws, const RolloutConfig& config, int64_t weight_version) const;
+
+ private:
+  std::vector<Trajectory> sample(std::span<const Draw> draws, const RolloutConfig& config,
+                                 int64_t weight_version) const;
+  void reward(std::span<const Draw> draws, Rollout& rollout) const;
+
+  const Decoder& model_;
+  const Encoder& encoder_;
+  const Rewards& rewards_;
+  SchedulerLimits limits_;
+  Progress progress_;
+};
+
+// Every prompt once, with its row as the group id.
+std::vector<Draw> draw_each(const std::vector<Prompt>& prompts, RandomKey key);
+
+// The blocks with which no sequence would wait for memory.
+int64_t blocks_without_waiting(int64_t longest_prompt, int64_t groups, const RolloutConfig& config,
+                               const SchedulerLimits& limits);
+
+// The line that `generate` and a run's rollouts/ folder hold for a sample.
+Json sample_line(const Trajectory& trajectory, const Prompt& prompt);
+
+// 1, 2, 4, ... and the group size.
+std::vector<int64_t> reported_ks(int64_t group_size);
+// The mean "reward", and "pass@k" for each of those.
+Json evaluation_of(const std::vector<AnswerGroup>& groups);
+
+}  // namespace onefold

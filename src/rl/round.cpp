@@ -1,0 +1,98 @@
+#include "rl/round.h"
+
+#include "train/scorer.h"
+
+namespace onefold {
+namespace {
+
+Sample sample_of(const Trajectory& trajectory) {
+  return {trajectory.tokens, trajectory.loss_mask, trajectory.cutoffs};
+}
+
+}  // namespace
+
+Round::Round(std::vector<Trajectory> trajectories, Json metrics, const Rules& rules)
+    : metrics_(std::move(metrics)), rules_(rules) {
+  for (Trajectory& trajectory : trajectories) experiences_.push_back({std::move(trajectory)});
+}
+
+// Only what training reads.
+Json Round::to_json() const {
+  Json samples = Json::array();
+  for (const auto& [trajectory, old_logprobs, reference_logprobs] : experiences_) {
+    samples.push_back({{"tokens", trajectory.tokens},
+                       {"loss_mask", trajectory.loss_mask},
+                       {"logprobs", trajectory.logprobs},
+                       {"cutoffs", trajectory.cutoffs},
+                       {"truncated", trajectory.truncated()},
+                       {"advantage", trajectory.advantage},
+                       {"old_logprobs", old_logprobs},
+                       {"reference_logprobs", reference_logprobs}});
+    if (trajectory.raw_reward) samples.back()["raw_reward"] = *trajectory.raw_reward;
+  }
+  return {{"samples", samples}, {"metrics", metrics_}};
+}
+
+Round Round::from_json(const Json& saved, const Rules& rules) {
+  Round round({}, saved.at("metrics"), rules);
+  for (const Json& sample : saved.at("samples")) {
+    auto& [trajectory, old_logprobs, reference_logprobs] = round.experiences_.emplace_back();
+    sample.at("tokens").get_to(trajectory.tokens);
+    sample.at("loss_mask").get_to(trajectory.loss_mask);
+    sample.at("logprobs").get_to(trajectory.logprobs);
+    sample.at("cutoffs").get_to(trajectory.cutoffs);
+    sample.at("advantage").get_to(trajectory.advantage);
+    sample.at("old_logprobs").get_to(old_logprobs);
+    sample.at("reference_logprobs").get_to(reference_logprobs);
+    trajectory.finish_reason = sample.at("truncated") ? FinishReason::kLength : FinishReason::kStop;
+    if (sample.contains("raw_reward")) trajectory.raw_reward = sample["raw_reward"].get<double>();
+  }
+  return round;
+}
+
+bool Round::is_trained(const Trajectory& trajectory) const {
+  return trajectory.raw_reward && (!rules_.mask_truncated || !trajectory.truncated());
+}
+
+void Round::measure(int64_t first_sample, std::vector<float> Experience::* field,
+                    const std::function<Tensor(Samples)>& score) {
+  std::vector<Experience*> chosen;
+  std::vector<Sample> samples;
+  for (Experience& experience : std::span(experiences_).subspan(first_sample)) {
+    if (!is_trained(experience.trajectory)) continue;
+    chosen.push_back(&experience);
+    samples.push_back(sample_of(experience.trajectory));
+  }
+  if (samples.empty()) return;
+  const auto logprobs = to_vector<float>(score(samples));
+  auto next = logprobs.begin();
+  for (size_t i = 0; i < chosen.size(); ++i) {
+    const auto end = next + samples[i].targets();
+    (chosen[i]->*field).assign(std::exchange(next, end), end);
+  }
+}
+
+void Round::measure_old_logprobs(const Decoder& policy, const MicroBatchLimit& limit, double temperature) {
+  measure(rules_.samples_per_step, &Experience::old_logprobs,
+          [&](Samples samples) { return score_samples(policy, samples, limit, {temperature}).logprobs; });
+}
+
+void Round::measure_reference_logprobs(const Decoder& reference, const MicroBatchLimit& limit,
+                                       double temperature) {
+  measure(0, &Experience::reference_logprobs, [&](Samples samples) {
+    return score_samples(reference, samples, limit, {temperature}, {.use_adapters = false}).full_logprobs;
+  });
+}
+
+Round::Step Round::step(int64_t index) const {
+  Step step;
+  for (const Experience& experience :
+       std::span(experiences_).subspan(index * rules_.samples_per_step, rules_.samples_per_step)) {
+    if (!is_trained(experience.trajectory)) continue;
+    step.experiences.push_back(&experience);
+    step.samples.push_back(sample_of(experience.trajectory));
+  }
+  return step;
+}
+
+}  // namespace onefold

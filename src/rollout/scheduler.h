@@ -1,0 +1,79 @@
+#pragma once
+
+#include <list>
+
+#include "base/random.h"
+#include "rollout/block_pool.h"
+#include "rollout/trajectory.h"
+
+namespace onefold {
+
+// An answer that is being sampled.
+struct Sequence {
+  int64_t length() const { return std::ssize(trajectory.tokens); }
+
+  Trajectory trajectory;
+  RandomKey key;  // of its group
+  int64_t max_length = 0;
+  // How many answers it stands for. A group is one sequence until its prompt is computed.
+  int64_t answers = 1;
+  BlockTable blocks;
+  int64_t computed = 0;  // tokens whose keys and values are in `blocks`
+  bool finished = false;
+};
+
+struct SchedulerLimits {
+  int64_t blocks = 0;
+  int64_t block_tokens = 0;
+  int64_t running_sequences = 0;
+  int64_t prefill_tokens = 0;
+};
+
+// One forward pass: prefill or decode.
+struct StepPlan {
+  struct Chunk {
+    Sequence* sequence;
+    int64_t tokens;  // from sequence->computed on
+  };
+  struct BlockCopy {
+    BlockId from;
+    BlockId to;
+  };
+
+  std::vector<Chunk> chunks;
+  std::vector<BlockCopy> copies;  // to be made before the pass
+};
+
+// Continuous batching. The oldest sequences come first: when blocks run out the youngest lose theirs and are
+// computed again later, so a pool that holds the longest sequence always makes progress.
+class Scheduler {
+ public:
+  explicit Scheduler(const SchedulerLimits& limits) : limits_(limits), pool_(limits.blocks) {}
+
+  void add(Sequence sequence);
+  bool idle() const { return waiting_.empty() && running_.empty(); }
+
+  StepPlan plan();
+  // Records that a chunk was computed. Returns the sequences that now need their next token: none in the
+  // middle of a prompt, and at its end every answer of the group, all on the same blocks.
+  std::vector<Sequence*> advance(const StepPlan::Chunk& chunk);
+  std::vector<Trajectory> take_finished();
+
+  int64_t preemptions() const { return preemptions_; }
+  int64_t free_blocks() const { return pool_.free_blocks(); }
+
+ private:
+  StepPlan plan_prefill();
+  StepPlan plan_decode();
+  bool admit(Sequence& sequence, int64_t running_answers);
+  bool needs_block(const Sequence& sequence) const;
+  void preempt_youngest();
+
+  SchedulerLimits limits_;
+  BlockPool pool_;
+  std::list<Sequence> waiting_;
+  std::list<Sequence> running_;
+  int64_t preemptions_ = 0;
+};
+
+}  // namespace onefold

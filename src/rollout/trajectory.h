@@ -1,0 +1,41 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "base/numbers.h"
+
+namespace onefold {
+
+enum class FinishReason : uint8_t { kStop, kLength };
+
+// One sampled answer: all that passes from rollout to training. Its text is never tokenised again.
+struct Trajectory {
+  std::span<const TokenId> prompt() const { return std::span(tokens).first(prompt_length); }
+  std::span<const TokenId> response() const { return std::span(tokens).subspan(prompt_length); }
+  int64_t response_length() const { return std::ssize(tokens) - prompt_length; }
+  bool truncated() const { return finish_reason == FinishReason::kLength; }
+
+  int64_t prompt_index = 0;  // its row in the data
+  int64_t group = 0;         // shared by the answers to one draw of a prompt
+  int64_t sample = 0;        // within the group
+  int64_t prompt_length = 0;
+  TokenIds tokens;                 // the prompt, then the response
+  std::vector<uint8_t> loss_mask;  // a flag a token
+  // One a sampled token.
+  std::vector<float> logprobs;
+  std::vector<float> cutoffs;  // none without top-p or top-k
+  std::vector<int64_t> versions;
+  FinishReason finish_reason = FinishReason::kLength;
+
+  // Filled in after sampling.
+  std::string response_text;
+  std::optional<double> raw_reward;  // none where a reward function failed
+  std::map<std::string, double> rewards_by_name;
+  double length_penalty = 0;
+  double advantage = 0;
+};
+
+}  // namespace onefold

@@ -1,0 +1,86 @@
+#include "train/chunked_head.h"
+
+#include <ATen/ops/cat.h>
+
+#include "model/footprint.h"
+#include "ops/product.h"
+
+namespace onefold {
+namespace {
+
+using ops::TokenScores;
+
+TokenScores transformed(const TokenScores& scores, const std::function<Tensor(const Tensor&)>& function) {
+  const auto apply = [&](const Tensor& field) { return field.defined() ? function(field) : Tensor(); };
+  return {apply(scores.logprobs), apply(scores.full_logprobs), apply(scores.entropy)};
+}
+
+// Adds the objective's loss to `total`, and returns its gradient by each score.
+TokenScores differentiate(Objective& objective, const TokenScores& scores, int64_t first,
+                          const Tensor& total) {
+  const c10::AutoGradMode with_graph(true);
+  const TokenScores leaves =
+      transformed(scores, [](const Tensor& score) { return score.detach().requires_grad_(); });
+  const Tensor loss = objective.loss(leaves, first);
+  ops::backward(loss);
+  total.add_(loss.detach());
+  return transformed(leaves, [](const Tensor& leaf) { return leaf.grad(); });
+}
+
+}  // namespace
+
+ChunkedHead::ChunkedHead(const Decoder& model, Tensor hidden, Tensor targets, Tensor cutoffs,
+                         ScoreRequest request)
+    : head_(model.head()),
+      chunk_rows_(head_chunk_rows(model.spec())),
+      hidden_(std::move(hidden)),
+      targets_(std::move(targets)),
+      cutoffs_(std::move(cutoffs)),
+      request_(request) {}
+
+Tensor ChunkedHead::chunk_of(const Tensor& tensor, int64_t begin) const {
+  return tensor.defined() ? tensor.slice(0, begin, begin + chunk_rows_) : tensor;
+}
+
+ops::TokenScorer ChunkedHead::score_chunk(int64_t begin) const {
+  return {ops::product(chunk_of(hidden_, begin), head_.value), chunk_of(targets_, begin),
+          chunk_of(cutoffs_, begin), request_.temperature, request_.entropy};
+}
+
+TokenScores ChunkedHead::scores() const {
+  const c10::NoGradGuard no_graph;
+  std::vector<TokenScores> parts;
+  for (int64_t begin = 0; begin < hidden_.size(0); begin += chunk_rows_)
+    parts.push_back(score_chunk(begin).scores());
+  return concatenate(parts);
+}
+
+ChunkedHead::Backpropagated ChunkedHead::backpropagate(Objective& objective, int64_t first) const {
+  const c10::NoGradGuard no_graph;
+  Backpropagated result{hidden_.new_zeros({}, at::kFloat), hidden_.new_empty(hidden_.sizes())};
+  std::optional<TokenScores> all_gradients;
+  if (objective.needs_whole_samples()) all_gradients = differentiate(objective, scores(), first, result.loss);
+
+  for (int64_t begin = 0; begin < hidden_.size(0); begin += chunk_rows_) {
+    ops::TokenScorer scorer = score_chunk(begin);
+    const TokenScores gradients =
+        all_gradients ? transformed(*all_gradients, [&](const Tensor& all) { return chunk_of(all, begin); })
+                      : differentiate(objective, scorer.scores(), first + begin, result.loss);
+    const Tensor logits_gradient = std::move(scorer).logits_gradient(gradients).to(hidden_.scalar_type());
+    chunk_of(result.hidden_gradient, begin).copy_(logits_gradient.mm(head_.value));
+    if (head_.trainable())
+      ops::add_weight_gradient(head_.gradient, logits_gradient, chunk_of(hidden_, begin));
+  }
+  return result;
+}
+
+TokenScores concatenate(const std::vector<TokenScores>& parts) {
+  const auto all = [&](Tensor TokenScores::* field) {
+    Tensors tensors;
+    for (const TokenScores& part : parts) tensors.push_back(part.*field);
+    return tensors.front().defined() ? at::cat(tensors) : Tensor();
+  };
+  return {all(&TokenScores::logprobs), all(&TokenScores::full_logprobs), all(&TokenScores::entropy)};
+}
+
+}  // namespace onefold

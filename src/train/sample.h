@@ -1,0 +1,35 @@
+#pragma once
+
+#include <algorithm>
+#include <span>
+
+#include "base/numbers.h"
+
+namespace onefold {
+
+// A view of one sequence to train on or to score.
+struct Sample {
+  // The first token is never a target, since nothing predicts it.
+  int64_t targets() const { return std::count(is_target.begin() + 1, is_target.end(), 1); }
+
+  std::span<const TokenId> tokens;
+  std::span<const uint8_t> is_target;  // a flag a token
+  std::span<const float> cutoffs;      // one a target, from top-p or top-k sampling; or none
+  bool continues_pack = false;         // counts as one sample with the sample before it
+};
+
+using Samples = std::span<const Sample>;
+
+inline int64_t count_targets(Samples samples) {
+  int64_t targets = 0;
+  for (const Sample& sample : samples) targets += sample.targets();
+  return targets;
+}
+
+inline int64_t count_tokens(Samples samples) {
+  int64_t tokens = 0;
+  for (const Sample& sample : samples) tokens += std::ssize(sample.tokens);
+  return tokens;
+}
+
+}  // namespace onefold
