@@ -1,0 +1,72 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+BUILD := build/dev
+BUILD_REQUIREMENTS := torch==2.11.0 'scikit-build-core>=1.2' 'pybind11>=3.0'
+DEBIAN_PACKAGES := g++ cmake ninja-build ccache nlohmann-json3-dev libxxhash-dev libgtest-dev
+
+# One compiler a core; Ninja's default of two more only takes memory.
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
+
+CPP_FILES = $(shell find src tests/cpp -name '*.cpp' -o -name '*.h')
+
+.PHONY: install quickstart quickstart-offline test test-cpp test-python bench lint format system-packages clean
+
+install: $(VENV)/.installed
+	cmake --build $(BUILD)
+	cmake --install $(BUILD) --prefix "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')" >/dev/null
+
+quickstart: install
+	$(BIN)/python recipes/quickstart.py
+
+quickstart-offline: install
+	$(BIN)/python recipes/quickstart.py --offline
+
+test: test-cpp test-python
+
+test-cpp: install
+	$(BUILD)/onefold_tests --gtest_brief=1
+
+test-python: install
+	$(BIN)/pytest -q
+
+bench: install
+	$(BIN)/python bench/run.py $(ROWS)
+
+lint: install
+	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/python .ci/clang_tidy.py $(BUILD)
+
+format: $(VENV)/.installed
+	$(BIN)/clang-format -i $(CPP_FILES)
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+# The editable install records the package's files, so it is redone when one is added.
+$(VENV)/.installed: pyproject.toml python/onefold $(BUILD)/build.ninja | system-packages
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(BUILD_REQUIREMENTS)
+	$(BIN)/pip install --no-build-isolation --editable '.[test,lint]' \
+		-Cbuild-dir=$(BUILD) -Ccmake.define.ONEFOLD_BUILD_TESTS=ON
+	touch $@
+
+$(BUILD)/build.ninja: ;
+
+# Elsewhere than on Debian and Ubuntu, CMake says what is missing and fetches the libraries.
+system-packages:
+	@command -v dpkg-query >/dev/null || exit 0; \
+	wanted="$(DEBIAN_PACKAGES)"; \
+	$(PYTHON) -c 'import ensurepip' 2>/dev/null || wanted="$$wanted python3-venv"; \
+	$(PYTHON) -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null \
+		|| wanted="$$wanted python3-dev"; \
+	missing=$$(for name in $$wanted; do \
+		dpkg-query -W -f '$${Status}' $$name 2>/dev/null | grep -q 'ok installed' || echo $$name; done); \
+	if [ -z "$$missing" ]; then exit 0; fi; \
+	if [ "$$(id -u)" != 0 ]; then echo "Run this first: sudo apt-get install -y" $$missing; exit 1; fi; \
+	apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $$missing
+
+clean:
+	rm -rf build $(VENV)

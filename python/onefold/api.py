@@ -1,0 +1,77 @@
+"""The commands as functions."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+Row = dict[str, Any]
+Reward = str | Callable[..., Any]
+Rewards = Reward | Sequence[Reward] | None
+
+
+def sft(**options: Any) -> Row:
+    """Fine-tunes a model. Returns ``output_dir``, ``step``, the last ``metrics`` and, once done, ``final``."""
+    return _run("sft", options)[-1]
+
+
+def grpo(*, reward: Rewards = None, **options: Any) -> Row:
+    """Trains a model on rewards, each a built-in one's name or a function. Returns what `sft` does."""
+    return _run("grpo", options, reward)[-1]
+
+
+def generate(*, reward: Rewards = None, **options: Any) -> list[Row]:
+    """Samples answers to prompts. Returns a row a sample."""
+    return _run("generate", options, reward)
+
+
+def score(**options: Any) -> list[Row]:
+    """Returns each row's ``input_ids``, and the ``logprobs`` of every token after the first."""
+    return _run("score", options)
+
+
+def inspect(**options: Any) -> list[Row]:
+    """Returns each row's ``input_ids`` and ``labels``, as they will be trained."""
+    return _run("inspect", options)
+
+
+def grade(*, reward: Rewards = None, **options: Any) -> list[Row]:
+    """Returns each row's ``reward``, and the ``answer`` that was found."""
+    return _run("grade", options, reward)
+
+
+def export(**options: Any) -> Row:
+    """Writes a checkpoint, or a model merged with an adapter, as Hugging Face files."""
+    return _run("export", options)[-1]
+
+
+def _run(command: str, options: dict[str, Any], reward: Rewards = None) -> list[Row]:
+    # Reward workers import this package, and must not pay for the engine.
+    from onefold.host import Host
+
+    arguments = [command]
+    for name, value in options.items():
+        arguments += [f"--{name}={_as_text(item)}" for item in _as_list(value)]
+    functions = {}
+    for index, item in enumerate(_as_list(reward)):
+        if callable(item):
+            source = f"<python {index}>:{getattr(item, '__name__', type(item).__name__).strip('<>')}"
+            functions[source] = item
+            arguments.append(f"--custom-rm-path={source}")
+        else:
+            arguments.append(f"--custom-rm-path={item}" if ":" in item else f"--rm-type={item}")
+    results: list[Row] = []
+    Host(functions, results).run(arguments)
+    return results
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    return json.dumps(value) if isinstance(value, bool | dict) else str(value)

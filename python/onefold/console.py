@@ -1,0 +1,58 @@
+"""Progress on standard error: a bar on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from typing import Any
+
+from tqdm import tqdm
+
+_SECONDS_BETWEEN_LINES = 5
+_BAR = "{desc} {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
+
+
+class Console:
+    def __init__(self) -> None:
+        self._bar: tqdm[Any] | None = None
+        self._status = ""
+        self._start: tuple[float, int] | None = None
+        self._last_line = float("-inf")
+
+    def message(self, line: str) -> None:
+        tqdm.write(line, file=sys.stderr)
+
+    def print_result(self, text: str) -> None:
+        tqdm.write(text, file=sys.stdout)
+
+    def progress(self, unit: str, done: int, total: int, status: str) -> None:
+        self._status = status
+        if sys.stderr.isatty():
+            self._draw_bar(unit, done, total)
+        else:
+            self._print_line(unit, done, total)
+
+    def activity(self, text: str) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(", ".join(filter(None, [self._status, text])))
+
+    def end_progress(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None
+
+    def _draw_bar(self, unit: str, done: int, total: int) -> None:
+        if self._bar is None:
+            self._bar = tqdm(desc=unit, initial=done, total=total, bar_format=_BAR, dynamic_ncols=True)
+        self._bar.set_postfix_str(self._status, refresh=False)
+        self._bar.update(done - self._bar.n)
+        if done == total:
+            self.end_progress()
+
+    def _print_line(self, unit: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        self._start = self._start or (now, done)
+        started, first = self._start
+        if done == first or (done < total and now - self._last_line < _SECONDS_BETWEEN_LINES):
+            return
+        self._last_line = now
+        left = tqdm.format_interval((now - started) * (total - done) / (done - first))
+        self.message(", ".join(filter(None, [f"{unit} {done}/{total}", self._status, f"{left} left"])))

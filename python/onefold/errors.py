@@ -1,0 +1,23 @@
+"""The ways in which a command ends early."""
+
+
+class OnefoldError(Exception):
+    exit_status = 1
+
+
+class RefusedError(OnefoldError):
+    """An option, the model or the data is wrong. No work was done."""
+
+    exit_status = 2
+
+
+class FailedError(OnefoldError):
+    """The job could not go on."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """SIGINT or SIGTERM stopped the job. A training run has saved its state."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal

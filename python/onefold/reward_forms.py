@@ -1,0 +1,92 @@
+"""Calls a reward function in the form that its parameter names show: TRL's, verl's or slime's."""
+
+import asyncio
+import inspect
+import json
+import numbers
+import urllib.request
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+Sample = dict[str, Any]
+
+
+class RewardCaller:
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        self._function = function() if inspect.isclass(function) else function
+        self._options = SimpleNamespace(**options)
+        self._parameters = inspect.signature(self._function).parameters
+        # One loop for every call, since a function may keep a connection on it.
+        self._loop = asyncio.new_event_loop()
+        self.takes_a_batch = "completions" in self._parameters
+        if not self._parameters.keys() & {"completions", "solution_str", "sample"}:
+            raise TypeError(
+                f"it takes ({', '.join(self._parameters)}); write (prompts, completions, **columns), "
+                "(data_source, solution_str, ground_truth, extra_info) or (args, sample)"
+            )
+
+    def __call__(self, samples: list[Sample]) -> list[float | None]:
+        if not self.takes_a_batch:
+            return [_as_number(self._call(self._single_arguments(sample))) for sample in samples]
+        rewards = self._call(self._batch_arguments(samples))
+        if isinstance(rewards, str | dict) or not hasattr(rewards, "__len__") or len(rewards) != len(samples):
+            raise TypeError(f"it returned {rewards!r:.80}, not a list with one reward for each completion")
+        return [None if reward is None else _as_number(reward) for reward in rewards]
+
+    def _call(self, arguments: dict[str, Any]) -> Any:
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values()):
+            arguments = {name: value for name, value in arguments.items() if name in self._parameters}
+        result = self._function(**arguments)
+        return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
+
+    def _batch_arguments(self, samples: list[Sample]) -> dict[str, Any]:
+        # An ms-swift class is told no prompts, and always reads plain text.
+        always_text = "prompts" not in self._parameters and not inspect.isroutine(self._function)
+        columns = {name for sample in samples for name in sample["row"]}
+        return {
+            "label": [sample["label"] for sample in samples],
+            **{name: [sample["row"].get(name) for sample in samples] for name in columns},
+            "prompts": [sample["prompt"] for sample in samples],
+            "completions": [
+                sample["response"]
+                if always_text or isinstance(sample["prompt"], str)
+                else [{"role": "assistant", "content": sample["response"]}]
+                for sample in samples
+            ],
+            "completion_ids": [sample["response_ids"] for sample in samples],
+        }
+
+    def _single_arguments(self, sample: Sample) -> dict[str, Any]:
+        row = sample["row"]
+        if "solution_str" in self._parameters:
+            return {
+                "data_source": row.get("data_source"),
+                "solution_str": sample["response"],
+                "ground_truth": sample["label"],
+                "extra_info": row.get("extra_info") or {},
+            }
+        view = SimpleNamespace(**sample)
+        vars(view).update(
+            index=sample["prompt_index"],
+            tokens=sample["prompt_ids"] + sample["response_ids"],
+            response_length=len(sample["response_ids"]),
+            metadata=row.get("metadata") or {},
+        )
+        return {"args": self._options, "sample": view}
+
+
+def remote_rm(args: SimpleNamespace, sample: SimpleNamespace) -> Any:
+    body = json.dumps({"prompt": sample.prompt, "response": sample.response, "label": sample.label}).encode()
+    request = urllib.request.Request(args.rm_url, body, {"Content-Type": "application/json"})
+    with urllib.request.urlopen(request, timeout=args.reward_timeout) as reply:
+        return json.load(reply)
+
+
+def _as_number(reward: Any) -> float:
+    value = reward.get("score", reward.get("reward")) if isinstance(reward, dict) else reward
+    # item() unwraps NumPy's and torch's scalars.
+    value = value.item() if hasattr(value, "item") else value
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"it returned {reward!r:.80}, not a number")
+    return float(value)

@@ -1,0 +1,44 @@
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "base/error.h"
+#include "base/stop_signal.h"
+#include "bindings/python_host.h"
+#include "commands/commands.h"
+
+namespace onefold {
+namespace {
+
+namespace py = pybind11;
+
+[[noreturn]] void raise_in_python(const char* type, const py::object& argument) {
+  py::set_error(py::module_::import("onefold.errors").attr(type), argument);
+  throw py::error_already_set();
+}
+
+// A message may quote a user's broken UTF-8.
+py::object message_of(const std::exception& error) {
+  return py::bytes(error.what()).attr("decode")("utf-8", "replace");
+}
+
+void run(const Arguments& arguments, py::object python_host) {
+  const std::unique_ptr<Host> host = wrap_host(std::move(python_host));
+  try {
+    const py::gil_scoped_release without_gil;
+    run_command_line(arguments, *host);
+  } catch (const Refusal& error) {
+    raise_in_python("RefusedError", message_of(error));
+  } catch (const Failure& error) {
+    raise_in_python("FailedError", message_of(error));
+  } catch (const Interrupted& stop) {
+    raise_in_python("Interrupted", py::int_(stop.signal));
+  }
+}
+
+}  // namespace
+}  // namespace onefold
+
+PYBIND11_MODULE(_core, module) {
+  module.def("run", &onefold::run);
+  module.def("stop_requested", &onefold::stop_requested);
+}

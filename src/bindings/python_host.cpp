@@ -1,0 +1,140 @@
+#include "bindings/python_host.h"
+
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include "base/error.h"
+#include "base/stop_signal.h"
+
+namespace onefold {
+namespace {
+
+namespace py = pybind11;
+
+// A Python object that can be called and dropped without holding the GIL. JSON crosses as text.
+class PythonObject {
+ public:
+  explicit PythonObject(py::object object) : handle_(object.release()) {}
+  ~PythonObject() {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    handle_.dec_ref();
+    PyGILState_Release(state);
+  }
+  PythonObject(const PythonObject&) = delete;
+  PythonObject& operator=(const PythonObject&) = delete;
+
+  template <typename Result = void, typename... Args>
+  Result call(const char* method, const Args&... args) const {
+    const py::gil_scoped_acquire gil;
+    try {
+      const py::object result = handle_.attr(method)(to_python(args)...);
+      if constexpr (std::is_same_v<Result, PythonObject>) {
+        return PythonObject(result);
+      } else if constexpr (std::is_same_v<Result, Json>) {
+        return Json::parse(result.cast<std::string>());
+      } else if constexpr (!std::is_void_v<Result>) {
+        return result.cast<Result>();
+      }
+    } catch (const py::error_already_set& error) {
+      if (error.matches(py::module_::import("onefold.errors").attr("RefusedError")))
+        refuse("{}", py::str(error.value()).cast<std::string>());
+      throw;
+    }
+  }
+
+ private:
+  static py::object to_python(const std::string& text) {
+    return py::bytes(text).attr("decode")("utf-8", "replace");
+  }
+  static py::object to_python(const Json& value) { return py::str(to_text(value)); }
+  static py::object to_python(const auto& value) { return py::cast(value); }
+
+  py::handle handle_;
+};
+
+class PythonTokenizer final : public Tokenizer {
+ public:
+  PythonTokenizer(const PythonObject& host, const fs::path& folder)
+      : object_(host.call<PythonObject>("load_tokenizer", folder)) {}
+
+  Encoding encode(const std::string& text, bool add_special_tokens) const override {
+    auto [ids, offsets] =
+        object_.call<std::pair<TokenIds, decltype(Encoding::offsets)>>("encode", text, add_special_tokens);
+    return {std::move(ids), std::move(offsets)};
+  }
+  std::string decode(std::span<const TokenId> ids, bool keep_special_tokens) const override {
+    return object_.call<std::string>("decode", TokenIds(ids.begin(), ids.end()), keep_special_tokens);
+  }
+  std::map<std::string, TokenId> special_tokens() const override {
+    return object_.call<std::map<std::string, TokenId>>("special_tokens");
+  }
+  std::optional<TokenId> end_token() const override {
+    return object_.call<std::optional<TokenId>>("end_token");
+  }
+  bool has_chat_template() const override { return object_.call<bool>("has_chat_template"); }
+  std::string render(const Json& variables) const override {
+    return object_.call<std::string>("render", variables);
+  }
+
+ private:
+  PythonObject object_;
+};
+
+class PythonReward final : public RewardFunction {
+ public:
+  PythonReward(const PythonObject& host, const std::string& source, const Json& options)
+      : object_(host.call<PythonObject>("load_reward", source, options)) {}
+
+  std::vector<Verdict> score(const Json& samples) override {
+    std::vector<Verdict> verdicts;
+    for (auto& [reward, failure] :
+         object_.call<std::vector<std::pair<std::optional<double>, std::string>>>("score", samples)) {
+      verdicts.push_back({reward, std::move(failure)});
+    }
+    throw_if_stop_requested();
+    return verdicts;
+  }
+
+ private:
+  PythonObject object_;
+};
+
+class PythonHost final : public Host {
+ public:
+  explicit PythonHost(py::object host) : object_(std::move(host)) {}
+
+  fs::path download(const std::string& repository, bool with_weights) override {
+    return object_.call<fs::path>("download", repository, with_weights);
+  }
+  std::unique_ptr<Tokenizer> load_tokenizer(const fs::path& folder) override {
+    return std::make_unique<PythonTokenizer>(object_, folder);
+  }
+  std::unique_ptr<RewardFunction> load_reward(const std::string& source, const Json& options) override {
+    return std::make_unique<PythonReward>(object_, source, options);
+  }
+  Json read_yaml(const fs::path& path) override { return object_.call<Json>("read_yaml", path); }
+  std::string to_yaml(const Json& value) override { return object_.call<std::string>("to_yaml", value); }
+
+  void emit(const Json& result, const std::string& text) override { object_.call("emit", result, text); }
+  void message(const std::string& line) override { object_.call("message", line); }
+  void progress(const std::string& unit, int64_t done, int64_t total, const std::string& status) override {
+    object_.call("progress", unit, done, total, status);
+  }
+  void activity(const std::string& text) override { object_.call("activity", text); }
+
+  void open_tensorboard(const fs::path& folder, int64_t first_step) override {
+    object_.call("open_tensorboard", folder, first_step);
+  }
+  void track(const Json& metrics) override { object_.call("track", metrics); }
+  void start_profile() override { object_.call("start_profile"); }
+  void stop_profile(const fs::path& trace) override { object_.call("stop_profile", trace); }
+
+ private:
+  PythonObject object_;
+};
+
+}  // namespace
+
+std::unique_ptr<Host> wrap_host(py::object host) { return std::make_unique<PythonHost>(std::move(host)); }
+
+}  // namespace onefold

@@ -1,0 +1,75 @@
+#include "commands/commands.h"
+
+#include <array>
+
+#include <c10/util/Exception.h>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/stop_signal.h"
+#include "commands/support/options.h"
+
+namespace onefold {
+namespace {
+
+struct Command {
+  std::string_view name;
+  void (*run)(const Arguments&, Host&);
+  std::string_view summary;
+};
+
+constexpr auto kCommands = std::to_array<Command>({
+    {"sft", run_sft, "Fine-tune on examples, all weights or LoRA"},
+    {"grpo", run_grpo, "Improve a model by reinforcement learning from rewards"},
+    {"generate", run_generate, "Sample answers to prompts, and grade them"},
+    {"score", run_score, "Give the log-prob of every token of a data set"},
+    {"inspect", run_inspect, "Show each row as it will be trained"},
+    {"grade", run_grade, "Score saved responses with a reward"},
+    {"export", run_export, "Turn a checkpoint, or a model and an adapter, into Hugging Face files"},
+});
+
+std::string usage() {
+  std::string text = "Post-training for language models.\n\nUsage: onefold COMMAND [OPTIONS]\n\n";
+  for (const Command& command : kCommands) text += formatted("  {:<10}{}\n", command.name, command.summary);
+  return text + "\n`onefold COMMAND --help` lists a command's options.";
+}
+
+const Command& find_command(const std::string& name) {
+  std::vector<std::string> names;
+  for (const Command& command : kCommands) {
+    if (command.name == name) return command;
+    names.emplace_back(command.name);
+  }
+  refuse(R"(there is no command "{}"; use one of {})", name, joined(names, ", "));
+}
+
+}  // namespace
+
+void run_command_line(const Arguments& arguments, Host& host) {
+  if (arguments.empty() || arguments[0] == "--help" || arguments[0] == "-h") {
+    host.emit({}, usage());
+    return;
+  }
+  const Command& command = find_command(arguments[0]);
+  const StopSignalScope signals;
+  const LogSink to_host([&](const std::string& line) { host.message(line); });
+  try {
+    command.run({arguments.begin() + 1, arguments.end()}, host);
+  } catch (const HelpRequested& help) {
+    host.emit({}, formatted("{}.\n{}", command.summary, help.what()));
+  } catch (const c10::Error& error) {
+    const std::string_view reason = error.what_without_backtrace();
+    if (reason.find("out of memory") == std::string_view::npos &&
+        reason.find("can't allocate") == std::string_view::npos) {
+      fail("{}", reason);
+    }
+    fail(
+        "the device ran out of memory; lower --max-tokens-per-gpu or --kv-pool-tokens, or pass "
+        "--recompute-granularity full\n{}",
+        reason);
+  } catch (const fs::filesystem_error& error) {
+    fail("{}: {}; check the path and the free space", error.path1().string(), error.code().message());
+  }
+}
+
+}  // namespace onefold

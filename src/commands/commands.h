@@ -1,0 +1,20 @@
+#pragma once
+
+#include "commands/host.h"
+
+namespace onefold {
+
+using Arguments = std::vector<std::string>;
+
+// Runs `onefold ARGUMENTS...`. Throws a Refusal, a Failure or Interrupted.
+void run_command_line(const Arguments& arguments, Host& host);
+
+void run_sft(const Arguments& arguments, Host& host);
+void run_grpo(const Arguments& arguments, Host& host);
+void run_generate(const Arguments& arguments, Host& host);
+void run_score(const Arguments& arguments, Host& host);
+void run_inspect(const Arguments& arguments, Host& host);
+void run_grade(const Arguments& arguments, Host& host);
+void run_export(const Arguments& arguments, Host& host);
+
+}  // namespace onefold

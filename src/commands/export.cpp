@@ -1,0 +1,106 @@
+#include "backends/select.h"
+#include "checkpoint/store.h"
+#include "commands/commands.h"
+#include "commands/support/model_source.h"
+#include "commands/support/training_state.h"
+
+namespace onefold {
+namespace {
+
+struct ExportOptions {
+  void declare(Options& options) {
+    options.section("Source");
+    options.add("load", checkpoint, "A checkpoint, or a run's folder for its newest one").names_a_path();
+    options
+        .add("model", model.model, "The base of --adapter; with --load, where the run's model has moved to")
+        .names_a_path();
+    options.add("adapter", model.adapter, "A PEFT adapter, to be merged into --model").names_a_path();
+    options.section("Result");
+    options.add("output-dir", output, "A new or empty folder").required();
+    options.add("merge-lora", merge, "From a LoRA checkpoint, write the merged model instead of the adapter");
+    options.add("dtype", dtype, "auto is the dtype that it trained in").one_of(dtype_choices());
+  }
+
+  std::string checkpoint;
+  ModelOptions model;
+  std::string output;
+  bool merge = false;
+  std::string dtype = "auto";
+};
+
+BackendScope open_host(const ExportOptions& settings, DType trained_in) {
+  return BackendScope(
+      select_backend({.device = "cpu", .dtype = parse_dtype(settings.dtype).value_or(trained_in)}));
+}
+
+Checkpoint open_checkpoint(const fs::path& path) {
+  if (fs::exists(path / "manifest.json")) return Checkpoint(path);
+  auto newest =
+      CheckpointStore(fs::exists(path / "checkpoints") ? path / "checkpoints" : path).newest_whole();
+  if (!newest)
+    refuse("--load {} holds no whole checkpoint; pass a run's folder, or one of its checkpoints/step-*",
+           path.string());
+  return std::move(*newest);
+}
+
+void export_checkpoint(const ExportOptions& settings, const fs::path& output, Host& host) {
+  const Checkpoint checkpoint = open_checkpoint(settings.checkpoint);
+  const Json& trained_with = checkpoint.state().at("options");
+  const Json& adapter = member(checkpoint.state(), "adapter");
+  const BackendScope device = open_host(settings, parse_dtype(trained_with.at("dtype")).value_or(at::kFloat));
+  const Pretrained own_files(checkpoint.folder() / kCheckpointModelFolder);
+  const ModelOptions base{.model = settings.model.model.empty() ? trained_with.at("model").get<std::string>()
+                                                                : settings.model.model,
+                          .random_init = trained_with.at("random_init"),
+                          .seed = trained_with.at("seed")};
+  std::optional<LoraSpec> lora;
+  if (!adapter.is_null()) {
+    lora = lora_from_config(adapter);
+    lora->modules = select_modules(own_files.spec(), adapter.at("target_modules"));
+  }
+  const ParameterKind trained = lora ? ParameterKind::kAdapter : ParameterKind::kBase;
+
+  // The base model is read only for what the checkpoint lacks.
+  if (lora ? settings.merge : !checkpoint.state().at("carried").empty()) {
+    ModelSource source(base, host);
+    const auto model = source.load(lora, Trainable::kNothing);
+    restore_weights(checkpoint, model->parameters(), trained);
+    source.export_model(*model, output);
+    return;
+  }
+  const Decoder model(own_files.spec(), lora, Trainable::kNothing);
+  restore_weights(checkpoint, model.parameters(), trained);
+  const Export contents{own_files, backend().dtype(), sources_of(model, ParameterKind::kBase),
+                        sources_of(model, ParameterKind::kAdapter), adapter};
+  (lora ? export_adapter : export_model)(output, contents);
+}
+
+void export_merged(const ExportOptions& settings, const fs::path& output, Host& host) {
+  ModelSource source(settings.model, host);
+  const BackendScope device =
+      open_host(settings, source.adapter_dtype() == at::kBFloat16 ? at::kBFloat16 : at::kFloat);
+  source.export_model(*source.load_frozen(), output);
+}
+
+}  // namespace
+
+void run_export(const Arguments& arguments, Host& host) {
+  ExportOptions settings;
+  Options options("export", "--load runs/sft/checkpoints/step-000120 --output-dir my-model");
+  settings.declare(options);
+  options.parse(arguments, host);
+
+  const bool from_checkpoint = !settings.checkpoint.empty();
+  if (from_checkpoint != settings.model.adapter.empty() ||
+      (!from_checkpoint && settings.model.model.empty())) {
+    refuse("say what to export: either --load CHECKPOINT, or --model MODEL with --adapter ADAPTER");
+  }
+  const fs::path output = fs::weakly_canonical(fs::absolute(settings.output) / "x").parent_path();
+  if (fs::exists(output) && (!fs::is_directory(output) || !fs::is_empty(output))) {
+    refuse("--output-dir {} is not empty; choose a new folder", settings.output);
+  }
+  (from_checkpoint ? export_checkpoint : export_merged)(settings, output, host);
+  host.emit({{"output_dir", output.string()}}, "wrote " + settings.output);
+}
+
+}  // namespace onefold

@@ -1,0 +1,86 @@
+#include "base/log.h"
+#include "base/stopwatch.h"
+#include "commands/commands.h"
+#include "commands/support/evaluation.h"
+#include "commands/support/row_output.h"
+
+namespace onefold {
+namespace {
+
+struct GenerateOptions {
+  void declare(Options& options) {
+    model.declare(options);
+    rollout.declare(options);
+    options.add("output", output, "A JSON line a sample (default: standard output)");
+    reward.declare(options);
+    text.declare(options);
+    device.declare(options);
+  }
+
+  ModelOptions model;
+  RolloutOptions rollout{.batch_size = 1024, .answers = 1};
+  RewardOptions reward;
+  TextOptions text;
+  DeviceOptions device;
+  std::string output;
+};
+
+}  // namespace
+
+void run_generate(const Arguments& arguments, Host& host) {
+  GenerateOptions settings;
+  Options options("generate",
+                  "--model runs/sft/final --prompt-data prompts.jsonl --rm-type math --output answers.jsonl");
+  settings.declare(options);
+  options.parse(arguments, host);
+
+  ModelSource source(settings.model, host);
+  const BackendScope device = settings.device.open(source.spec());
+  const Encoder encoder = source.make_encoder(settings.text);
+  const Rewards rewards = settings.reward.build(options, host);
+  const std::vector<Prompt> prompts =
+      encode_prompts(read_rows(settings.rollout.prompt_data), encoder,
+                     settings.rollout.prompt_rules(source.spec(), settings.text, settings.reward, rewards));
+  const RolloutConfig config = settings.rollout.config(encoder);
+  const int64_t batch_size = settings.rollout.batch_size =
+      std::min(settings.rollout.batch_size, std::ssize(prompts));
+  MemoryPlan memory(source.spec(), source.adapter_spec(), Trainable::kNothing, /*with_reference=*/false);
+  const SchedulerLimits limits = settings.rollout.settle(memory, longest_of(prompts), config);
+  memory.report();
+  const auto model = source.load_frozen();
+  RowOutput output(settings.output, settings.rollout.prompt_data, host);
+
+  std::vector<AnswerGroup> groups;
+  const int64_t all_answers = std::ssize(prompts) * config.answers;
+  const RolloutWorker worker(*model, encoder, rewards, limits, [&](int64_t done, int64_t /*of_batch*/) {
+    host.progress("sample", (std::ssize(groups) * config.answers) + done, all_answers, "");
+  });
+  host.progress("sample", 0, all_answers, "");
+  const Stopwatch watch;
+  const std::vector<Draw> draws = draw_each(prompts, RandomKey(settings.model.seed) / "generate");
+  int64_t tokens = 0;
+  while (groups.size() < draws.size()) {
+    const auto batch =
+        std::span(draws).subspan(groups.size(), std::min(batch_size, std::ssize(draws) - std::ssize(groups)));
+    for (AnswerGroup& group : worker.run(batch, config, /*weight_version=*/0).groups) {
+      for (const Trajectory& trajectory : group) {
+        output.write(sample_line(trajectory, prompts[groups.size()]));
+        tokens += trajectory.response_length();
+      }
+      groups.push_back(std::move(group));
+    }
+  }
+  note("sampled {} tokens in {:.1f} s: {:.1f} tokens/s", tokens, watch.seconds(),
+       ratio(tokens, watch.seconds()));
+
+  if (rewards.empty()) return;
+  // Standard output stays valid JSON Lines where the samples went there.
+  const std::string summary = evaluation_text(evaluation_of(groups));
+  if (settings.output.empty()) {
+    note("{}", summary);
+  } else {
+    host.emit({}, summary);
+  }
+}
+
+}  // namespace onefold

@@ -1,0 +1,69 @@
+#include "base/log.h"
+#include "commands/commands.h"
+#include "commands/support/reward_options.h"
+#include "commands/support/row_output.h"
+#include "data/prompts.h"
+
+namespace onefold {
+namespace {
+
+// The row, as a reward sees a sample.
+Json sample_of(const Json& row, int64_t index, const std::string& label_key, bool needs_label) {
+  if (member(row, "response").is_null()) refuse(R"(the row has no "response", only {})", key_list(row));
+  Json columns = row;
+  columns.erase("response");
+  const Json& label = label_of(columns, label_key);
+  const std::string expected_key = label_key.empty() ? "label" : label_key;
+  if (needs_label && label.is_null() && !row.contains(expected_key)) {
+    refuse(R"(the row has no "{}", only {}; name the label's key with --label-key)", expected_key,
+           key_list(row));
+  }
+  Json sample{{"prompt", ""},
+              {"prompt_index", index},
+              {"group", index},
+              {"response_ids", Json::array()},
+              {"prompt_ids", Json::array()},
+              {"finish_reason", "stop"}};
+  sample.update(row);
+  sample.update({{"response", to_plain_text(row["response"])}, {"label", label}, {"row", columns}});
+  return sample;
+}
+
+}  // namespace
+
+void run_grade(const Arguments& arguments, Host& host) {
+  std::vector<std::string> inputs;
+  std::string output_path;
+  RewardOptions reward;
+  Options options("grade", "--rm-type math --input runs/grpo/rollouts/round-000001.jsonl");
+  options.section("Data");
+  options.add("input", inputs, R"(Files of rows with "response" and "label")").required().names_a_path();
+  options.add("output", output_path, "A JSON line a row (default: standard output)");
+  reward.declare(options);
+  options.parse(arguments, host);
+
+  const Rewards rewards = reward.build(options, host);
+  if (rewards.empty()) refuse("there is no reward to grade with; pass --rm-type or --custom-rm-path");
+  Json samples = Json::array();
+  for_each_row(read_rows(inputs), BadRows::kRefuse, [&](const Json& row, int64_t index) {
+    samples.push_back(sample_of(row, index, reward.label_key, rewards.has_builtin()));
+  });
+
+  RowOutput output(output_path, inputs, host);
+  const std::vector<Rewarded> results = rewards.score(samples);
+  Mean mean;
+  for (const Rewarded& result : results) {
+    Json line{
+        {"reward", or_null(result.reward)}, {"answer", or_null(result.answer)}, {"rewards", result.by_name}};
+    if (result.reward) {
+      mean.add(*result.reward);
+    } else {
+      line["failure"] = result.failure;
+    }
+    output.write(line);
+  }
+  report_failures(results);
+  note("mean reward {:.4f} over {}", mean.value(), counted(std::ssize(results), "row"));
+}
+
+}  // namespace onefold

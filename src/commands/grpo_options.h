@@ -1,0 +1,41 @@
+#pragma once
+
+#include "commands/support/evaluation.h"
+#include "commands/support/training_options.h"
+#include "rl/collector.h"
+#include "rl/round.h"
+
+namespace onefold {
+
+struct GrpoOptions {
+  void declare(Options& options);
+  // Refuses options that contradict each other, and fills in `loss`.
+  void check();
+
+  int64_t samples_per_round() const { return rollout.batch_size * rollout.answers; }
+  Round::Rules round_rules() const { return {batch_size.value_or(samples_per_round()), mask_truncated}; }
+  int64_t steps_per_round() const { return samples_per_round() / round_rules().samples_per_step; }
+  CollectorConfig collector_config(const Encoder& encoder) const;
+
+  TrainingOptions training{.lora = {.dropout = 0},
+                           .optimizer = {.full_lr = 1e-6, .decay = "constant", .adamw = {.beta2 = 0.98}},
+                           .output = {.folder = "runs/grpo"}};
+  RolloutOptions rollout{.batch_size = 32, .answers = 8};
+  RewardOptions reward;
+  EvaluationOptions evaluation;
+  PolicyLossConfig loss;
+  std::optional<int64_t> rounds;
+  std::optional<int64_t> batch_size;
+  bool shuffle = true;
+  bool save_rollouts = false;
+  std::string estimator = "grpo";
+  std::string kl_type = "low_var_kl";
+  bool no_std_normalization = false;
+  bool dynamic_sampling = false;
+  int64_t dynamic_tries = 8;
+  double overlong_penalty = 0;
+  std::optional<int64_t> overlong_buffer;
+  bool mask_truncated = false;
+};
+
+}  // namespace onefold

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+
+#include "data/tokenizer.h"
+#include "rl/rewards.h"
+
+namespace onefold {
+
+// What the engine asks of the process that hosts it.
+class Host {
+ public:
+  Host() = default;
+  virtual ~Host() = default;
+  Host(const Host&) = delete;
+  Host& operator=(const Host&) = delete;
+
+  // The local folder of a hub repository.
+  virtual fs::path download(const std::string& repository, bool with_weights) = 0;
+  virtual std::unique_ptr<Tokenizer> load_tokenizer(const fs::path& folder) = 0;
+  // `source` is FILE.py:FUNCTION or "remote_rm"; `options` are the command's.
+  virtual std::unique_ptr<RewardFunction> load_reward(const std::string& source, const Json& options) = 0;
+  virtual Json read_yaml(const fs::path& path) = 0;
+  virtual std::string to_yaml(const Json& value) = 0;
+
+  // A result, and how it reads on standard output. Either may be empty.
+  virtual void emit(const Json& result, const std::string& text) = 0;
+  // These go to standard error. `activity` says what the current step is busy with.
+  virtual void message(const std::string& line) = 0;
+  virtual void progress(const std::string& unit, int64_t done, int64_t total, const std::string& status) = 0;
+  virtual void activity(const std::string& text) = 0;
+
+  virtual void open_tensorboard(const fs::path& folder, int64_t first_step) = 0;
+  virtual void track(const Json& metrics) = 0;
+  virtual void start_profile() = 0;
+  virtual void stop_profile(const fs::path& trace) = 0;
+};
+
+}  // namespace onefold

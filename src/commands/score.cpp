@@ -1,0 +1,79 @@
+#include "commands/commands.h"
+#include "commands/support/memory_plan.h"
+#include "commands/support/model_source.h"
+#include "commands/support/row_output.h"
+#include "data/examples.h"
+#include "train/scorer.h"
+
+namespace onefold {
+namespace {
+
+constexpr int64_t kRowsAtOnce = 256;
+
+struct ScoreOptions {
+  void declare(Options& options) {
+    model.declare(options);
+    options.section("Data");
+    options.add("dataset", datasets, "Files or folders of rows, as for sft").required().names_a_path();
+    options.add("output", output, "A JSON line a row (default: standard output)");
+    options.add("temperature", temperature, "Divides the logits").alias("rollout-temperature").above(0);
+    text.declare(options);
+    batch.declare(options);
+    device.declare(options);
+  }
+
+  ModelOptions model;
+  TextOptions text;
+  BatchOptions batch;
+  DeviceOptions device;
+  std::vector<std::string> datasets;
+  std::string output;
+  double temperature = 1;
+};
+
+void score_rows(std::span<Example> examples, const Decoder& model, const MicroBatchLimit& limit,
+                double temperature, RowOutput& output) {
+  std::vector<Sample> samples;
+  for (Example& example : examples) {
+    std::ranges::fill(example.is_target, 1);
+    if (example.has_target()) samples.push_back({example.tokens, example.is_target});
+  }
+  const auto logprobs = samples.empty()
+                            ? std::vector<float>()
+                            : to_vector<float>(score_samples(model, samples, limit, {temperature}).logprobs);
+  auto next = logprobs.begin();
+  for (const Example& example : examples) {
+    const auto end = next + std::max<int64_t>(0, example.length() - 1);
+    output.write({{"input_ids", example.tokens}, {"logprobs", std::vector(std::exchange(next, end), end)}});
+  }
+}
+
+}  // namespace
+
+void run_score(const Arguments& arguments, Host& host) {
+  ScoreOptions settings;
+  Options options("score", "--model runs/sft/final --dataset test.jsonl --output logprobs.jsonl");
+  settings.declare(options);
+  options.parse(arguments, host);
+
+  ModelSource source(settings.model, host);
+  const BackendScope device = settings.device.open(source.spec());
+  std::vector<Example> examples = encode_examples(
+      read_rows(settings.datasets), source.make_encoder(settings.text), {settings.text.bad_rows()});
+  const MemoryPlan memory(source.spec(), source.adapter_spec(), Trainable::kNothing,
+                          /*with_reference=*/false);
+  const MicroBatchLimit limit = settings.batch.settle(memory, Activations::kForwardOnly);
+  memory.report();
+  const auto model = source.load_frozen();
+  RowOutput output(settings.output, settings.datasets, host);
+
+  const int64_t rows = std::ssize(examples);
+  for (int64_t done = 0; done < rows; done += kRowsAtOnce) {
+    host.progress("row", done, rows, "");
+    score_rows(std::span(examples).subspan(done, std::min(kRowsAtOnce, rows - done)), *model, limit,
+               settings.temperature, output);
+  }
+  host.progress("row", rows, rows, "");
+}
+
+}  // namespace onefold

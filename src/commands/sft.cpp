@@ -1,0 +1,172 @@
+#include "commands/commands.h"
+#include "commands/support/training_run.h"
+#include "data/examples.h"
+#include "data/order.h"
+#include "data/packing.h"
+#include "train/scorer.h"
+
+namespace onefold {
+namespace {
+
+struct SftOptions {
+  void declare(Options& options) {
+    training.model.declare(options);
+    options.section("Data");
+    options.add("dataset", datasets, "Files or folders of rows; add #N for N rows, @[a:b] for a slice")
+        .required()
+        .names_a_path();
+    options.add("val-dataset", validation_sets, "Rows for the validation loss").names_a_path();
+    options.add("split-dataset-ratio", split_ratio, "Or hold out this share of --dataset")
+        .at_least(0)
+        .below(1);
+    options
+        .add("max-length", max_length,
+             formatted("Longer rows are dropped and counted (default: {})", kDefaultMaxLength))
+        .at_least(2);
+    options.add("split-turns", split_turns,
+                "Make a sample of each assistant turn, so that each keeps its reasoning");
+    options.add("packing", packing, "Fill each sample with rows, up to --max-length").fixed_for_a_run();
+    options.add("shuffle", shuffle, "Anew in each epoch").fixed_for_a_run();
+    options.add("global-batch-size", batch_size, "Samples in an optimizer step")
+        .at_least(1)
+        .fixed_for_a_run();
+    options.add("num-train-epochs", epochs, "Passes over the data").above(0).at_most(1e9);
+    options.add("train-iters", steps, "Optimizer steps, instead of --num-train-epochs").at_least(1);
+    training.declare_rest(options);
+  }
+
+  TrainingOptions training{.lora = {.dropout = 0.05},
+                           .optimizer = {.full_lr = 1e-5, .decay = "cosine", .adamw = {.beta2 = 0.95}},
+                           .output = {.folder = "runs/sft"}};
+  std::vector<std::string> datasets;
+  std::vector<std::string> validation_sets;
+  double split_ratio = 0;
+  std::optional<int64_t> max_length;
+  bool split_turns = false;
+  bool packing = false;
+  bool shuffle = true;
+  int64_t batch_size = 16;
+  double epochs = 1;
+  std::optional<int64_t> steps;
+};
+
+struct SftData {
+  std::vector<Example> training;
+  std::vector<Example> validation;
+  std::vector<Pack> packs;  // of `training`; one example each without --packing
+  int64_t longest_pack = 0;
+};
+
+// Moves a random share of the rows out, and keeps the order of the rest.
+std::vector<Row> hold_out(std::vector<Row>& rows, double share, int64_t seed) {
+  const int64_t count = share_rounded_up(share, std::ssize(rows));
+  if (count >= std::ssize(rows))
+    refuse("--split-dataset-ratio {} leaves no row to train on; lower it", share);
+  const auto rank = random_permutation(std::ssize(rows), RandomKey(seed) / "validation");
+  std::vector<Row> kept;
+  std::vector<Row> held;
+  for (size_t i = 0; i < rows.size(); ++i) (rank[i] < count ? held : kept).push_back(std::move(rows[i]));
+  rows = std::move(kept);
+  return held;
+}
+
+SftData load_data(SftOptions& settings, const Encoder& encoder) {
+  const bool validates = settings.split_ratio > 0 || !settings.validation_sets.empty();
+  if (settings.split_ratio > 0 && !settings.validation_sets.empty())
+    refuse("--val-dataset and --split-dataset-ratio are alternatives; drop one");
+  if (settings.training.output.eval_interval && !validates) {
+    warn("--eval-interval has no effect without --val-dataset or --split-dataset-ratio");
+  }
+  const auto encode = [&](const std::vector<Row>& rows) {
+    auto examples = encode_examples(rows, encoder, {settings.training.text.bad_rows(), settings.split_turns});
+    keep_trainable(examples, settings.max_length);
+    return examples;
+  };
+  std::vector<Row> rows = read_rows(settings.datasets);
+  const std::vector<Row> held = settings.split_ratio > 0
+                                    ? hold_out(rows, settings.split_ratio, settings.training.model.seed)
+                                    : read_rows(settings.validation_sets);
+  SftData data{encode(rows), validates ? encode(held) : std::vector<Example>()};
+  const int64_t max_length = settings.max_length.value_or(kDefaultMaxLength);
+  settings.max_length = max_length;
+
+  std::vector<int64_t> lengths;
+  for (const Example& example : data.training) lengths.push_back(example.length());
+  data.packs = pack_by_best_fit(lengths, settings.packing ? max_length : 0);
+  data.longest_pack = settings.packing ? max_length : std::ranges::max(lengths);
+  note("data     {}{}, {} tokens{}", counted(std::ssize(lengths), "row"),
+       settings.packing ? " in " + counted(std::ssize(data.packs), "pack") : "",
+       std::accumulate(lengths.begin(), lengths.end(), int64_t{0}),
+       validates ? formatted("; {} for validation", counted(std::ssize(data.validation), "row")) : "");
+  return data;
+}
+
+class SftJob final : public Job {
+ public:
+  SftJob(const SftOptions& settings, const SftData& data, TrainingRun& run)
+      : data_(data),
+        run_(run),
+        batch_size_(settings.batch_size),
+        order_(std::ssize(data.packs), settings.shuffle, settings.training.model.seed) {}
+
+  Json step(int64_t number) override {
+    std::vector<Sample> samples;
+    for (const int64_t pack : order_.batch(number, batch_size_)) {
+      for (const int64_t index : data_.packs[pack]) {
+        const Example& example = data_.training[index];
+        samples.push_back({example.tokens, example.is_target, {}, index != data_.packs[pack].front()});
+      }
+    }
+    CrossEntropy objective(count_targets(samples));
+    return run_.optimize(samples, objective);
+  }
+
+  Json evaluate() override {
+    if (data_.validation.empty()) return Json::object();
+    std::vector<Sample> samples;
+    for (const Example& example : data_.validation) samples.push_back({example.tokens, example.is_target});
+    const double loss = -score_samples(run_.model(), samples, run_.limit()).logprobs.mean().item<double>();
+    note("eval/loss {:.4f}", loss);
+    return {{"eval/loss", loss}};
+  }
+
+ private:
+  const SftData& data_;
+  TrainingRun& run_;
+  int64_t batch_size_;
+  DataOrder order_;
+};
+
+RunPlan plan_run(const SftOptions& settings, const SftData& data) {
+  const int64_t steps_per_epoch = ceil_div(std::ssize(data.packs), settings.batch_size);
+  RunPlan plan{.total_steps = settings.steps.value_or(
+                   std::max<int64_t>(1, share_rounded_up(settings.epochs, steps_per_epoch))),
+               .longest_sample = data.longest_pack,
+               .samples_per_step = std::min(settings.batch_size, std::ssize(data.packs)),
+               .data_fingerprint = formatted("{}/{}", fingerprint(data.training), data.packs.size()),
+               .headline_metric = "train/loss",
+               .comparable_metrics = {"train/loss"}};
+  if (!data.validation.empty()) plan.comparable_metrics.emplace_back("eval/loss");
+  return plan;
+}
+
+}  // namespace
+
+void run_sft(const Arguments& arguments, Host& host) {
+  SftOptions settings;
+  Options options("sft",
+                  "--model Qwen/Qwen3-0.6B --dataset train.jsonl --train-type lora --output-dir runs/sft");
+  settings.declare(options);
+  options.parse(arguments, host);
+
+  TrainingOptions& training = settings.training;
+  RunFolder folder(training.output, host);
+  ModelSource source(training.model, host);
+  const BackendScope device = training.device.open(source.spec());
+  const SftData data = load_data(settings, source.make_encoder(training.text));
+  TrainingRun run(training, options, folder, source, plan_run(settings, data), host);
+  SftJob job(settings, data, run);
+  run.train(job);
+}
+
+}  // namespace onefold

@@ -1,0 +1,75 @@
+#include "commands/support/evaluation.h"
+
+#include "base/error.h"
+#include "base/log.h"
+
+namespace onefold {
+
+void EvaluationOptions::declare(Options& options) {
+  options.section("Evaluation (what is left open is as in training)");
+  options.add("eval-prompt-data", prompt_data, "Held-out prompts: [NAME] PATH, for each set");
+  options.add("n-samples-per-eval-prompt", answers, "The largest k of pass@k").at_least(1).at_most(1e6);
+  options.add("eval-max-response-len", max_response_length, "The most tokens in an answer")
+      .at_least(1)
+      .at_most(1e8);
+  options.add("eval-temperature", temperature, "0 is greedy").at_least(0);
+  options.add("eval-top-p", top_p, "As --rollout-top-p").above(0).at_most(1);
+  options.add("skip-eval-before-train", skip_before_training, "Do not evaluate the starting model");
+}
+
+Evaluation::Evaluation(EvaluationOptions& options, const RolloutConfig& training, const Encoder& encoder,
+                       const PromptRules& rules, int64_t seed)
+    : config_(training), key_(RandomKey(seed) / "evaluation") {
+  config_.answers = options.answers.value_or(training.answers);
+  config_.max_new_tokens = options.max_response_length.value_or(training.max_new_tokens);
+  config_.sampling.rule.temperature = options.temperature.value_or(training.sampling.rule.temperature);
+  config_.sampling.rule.top_p = options.top_p.value_or(training.sampling.rule.top_p);
+
+  const std::vector<std::string> words = std::exchange(options.prompt_data, {});
+  for (size_t i = 0; i < words.size(); ++i) {
+    const bool is_name = i + 1 < words.size() && words[i].find('/') == std::string::npos &&
+                         !fs::is_regular_file(path_of_spec(words[i]));
+    const std::string name = is_name ? words[i++] : path_of_spec(words[i]).stem().string();
+    if (name.empty() || sets_.contains(name))
+      refuse("--eval-prompt-data {0} needs a name of its own; write NAME {0}", words[i]);
+    sets_[name] = encode_prompts(read_rows({words[i]}), encoder, rules);
+    options.prompt_data.insert(options.prompt_data.end(), {name, with_absolute_path(words[i])});
+  }
+}
+
+int64_t Evaluation::longest_prompt() const {
+  int64_t longest = 0;
+  for (const auto& set : sets_) longest = std::max(longest, longest_of(set.second));
+  return longest;
+}
+
+std::vector<std::string> Evaluation::metric_names() const {
+  std::vector<std::string> names;
+  for (const auto& set : sets_) {
+    names.push_back("eval/" + set.first);
+    for (const int64_t k : reported_ks(config_.answers))
+      names.push_back(formatted("eval/{}/pass@{}", set.first, k));
+  }
+  return names;
+}
+
+Json Evaluation::run(const RolloutWorker& worker, int64_t weight_version) const {
+  Json metrics = Json::object();
+  for (const auto& [name, prompts] : sets_) {
+    const Json result = evaluation_of(worker.run(draw_each(prompts, key_), config_, weight_version).groups);
+    note("eval/{} at version {}: {}", name, weight_version, evaluation_text(result));
+    for (const auto& [key, value] : result.items())
+      metrics[formatted("eval/{}{}", name, key == "reward" ? "" : "/" + key)] = value;
+  }
+  return metrics;
+}
+
+std::string evaluation_text(const Json& evaluation) {
+  std::vector<std::string> parts;
+  for (const auto& [key, value] : evaluation.items()) {
+    parts.push_back(formatted("{} {:.4f}", key == "reward" ? "mean reward" : key, value.get<double>()));
+  }
+  return joined(parts, ", ");
+}
+
+}  // namespace onefold

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "commands/support/rollout_options.h"
+
+namespace onefold {
+
+struct EvaluationOptions {
+  void declare(Options& options);
+
+  std::vector<std::string> prompt_data;
+  std::optional<int64_t> answers;
+  std::optional<int64_t> max_response_length;
+  std::optional<double> temperature;
+  std::optional<double> top_p;
+  bool skip_before_training = false;
+};
+
+// GRPO's held-out prompt sets.
+class Evaluation {
+ public:
+  // What `options` leave open is as in `training`. Rewrites options.prompt_data as names and absolute paths.
+  Evaluation(EvaluationOptions& options, const RolloutConfig& training, const Encoder& encoder,
+             const PromptRules& rules, int64_t seed);
+
+  const RolloutConfig& config() const { return config_; }
+  int64_t longest_prompt() const;
+  std::vector<std::string> metric_names() const;
+
+  // eval/NAME, the mean reward, and eval/NAME/pass@k. Every evaluation draws the same noise, so that a change
+  // between two comes from the weights.
+  Json run(const RolloutWorker& worker, int64_t weight_version) const;
+
+ private:
+  RolloutConfig config_;
+  RandomKey key_;
+  std::map<std::string, std::vector<Prompt>> sets_;
+};
+
+// "reward 0.4100, pass@1 0.4100"
+std::string evaluation_text(const Json& evaluation);
+
+}  // namespace onefold

@@ -1,0 +1,153 @@
+#include "commands/support/options.h"
+
+#include <map>
+
+#include "base/error.h"
+#include "base/log.h"
+
+namespace onefold {
+namespace {
+
+constexpr size_t kHelpColumn = 30;
+constexpr size_t kHelpWidth = 110;
+
+std::string key_of(const Option& option) { return replaced(option.name(), "-", "_"); }
+
+struct Flag {
+  std::string name;
+  std::vector<std::string> values;
+};
+
+// A flag's values run up to the next flag. "--name=value" takes a value that looks like a flag.
+std::vector<Flag> split_flags(const std::vector<std::string>& arguments) {
+  std::vector<Flag> flags;
+  for (const std::string& argument : arguments) {
+    if (argument == "-h") {
+      flags.push_back({"help"});
+    } else if (argument.starts_with("--")) {
+      const size_t equals = std::min(argument.find('='), argument.size());
+      flags.push_back({argument.substr(2, equals - 2)});
+      if (equals < argument.size()) flags.back().values.push_back(argument.substr(equals + 1));
+    } else if (flags.empty()) {
+      refuse(R"("{}" belongs to no option; options start with --, and --help lists them)", argument);
+    } else {
+      flags.back().values.push_back(argument);
+    }
+  }
+  return flags;
+}
+
+std::string help_entry(const std::string& usage, std::string_view help) {
+  std::string entry = "  " + usage;
+  bool own_line = entry.size() + 2 > kHelpColumn;
+  while (!help.empty()) {
+    const size_t room = kHelpWidth - kHelpColumn;
+    const std::string_view line = help.size() <= room ? help : help.substr(0, help.rfind(' ', room));
+    entry += own_line ? "\n" + std::string(kHelpColumn, ' ') : std::string(kHelpColumn - entry.size(), ' ');
+    entry += line;
+    help = trimmed(help.substr(line.size()));
+    own_line = true;
+  }
+  return entry + "\n";
+}
+
+std::string help_text(const std::deque<Option>& options, const std::string& command,
+                      const std::string& example) {
+  std::string text = formatted("\nExample: onefold {} {}\n\n", command, example);
+  text += help_entry("--config PATH", "A YAML file of options; flags override it");
+  std::string section;
+  for (const Option& option : options) {
+    if (option.section() != section) text += formatted("\n{}:\n", option.section());
+    section = option.section();
+    text +=
+        help_entry(formatted("--{} {}", joined(option.names(), ", --"), option.placeholder()), option.help());
+  }
+  text.pop_back();
+  return text;
+}
+
+}  // namespace
+
+Option& Options::find(const std::string& name, const std::string& where) {
+  const std::string spelled = replaced(name, "_", "-");
+  std::vector<std::string> names;
+  for (Option& option : options_) {
+    if (std::ranges::count(option.names(), spelled) > 0) return option;
+    names.insert(names.end(), option.names().begin(), option.names().end());
+  }
+  refuse("{}onefold {} has no option --{}; the nearest is --{}, and --help lists them all", where, command_,
+         spelled, nearest(spelled, names));
+}
+
+void Options::apply(Option& option, const std::vector<std::string>& texts) {
+  option.set(texts);
+  given_.insert(option.name());
+}
+
+void Options::apply_config(const fs::path& path, Host& host) {
+  Json config = host.read_yaml(path);
+  if (!config.is_object()) refuse("{} is not a mapping; write one `option: value` a line", path.string());
+  if (member(config, kConfigVersionKey) > kConfigVersion)
+    refuse("{} was written by a newer release; upgrade Onefold", path.string());
+  config.erase(kConfigVersionKey);
+  for (const auto& [name, value] : config.items()) {
+    Option& option = find(name, path.string() + ": ");
+    std::vector<std::string> texts;
+    for (const Json& item : value.is_object() ? Json::array({value}) : value)
+      texts.push_back(to_plain_text(item));
+    try {
+      if (!texts.empty()) apply(option, texts);
+    } catch (const Refusal& error) {
+      refuse("{}: {}", path.string(), error.what());
+    }
+  }
+}
+
+void Options::parse(const std::vector<std::string>& arguments, Host& host) {
+  const std::vector<Flag> flags = split_flags(arguments);
+  if (std::ranges::count(flags, "help", &Flag::name) > 0)
+    throw HelpRequested(help_text(options_, command_, example_));
+
+  std::map<std::string, std::vector<std::string>> texts;
+  for (const auto& [name, values] : flags) {
+    if (name == "config") {
+      if (values.size() != 1) refuse("--config takes one YAML file");
+      apply_config(values.front(), host);
+      continue;
+    }
+    // Repeated, a list grows, and any other option keeps its last value.
+    const Option& option = find(name, "");
+    std::vector<std::string>& gathered = texts[option.name()];
+    if (!option.takes_a_list()) gathered.clear();
+    gathered.insert(gathered.end(), values.begin(), values.end());
+  }
+  for (Option& option : options_) {
+    if (texts.contains(option.name())) apply(option, texts[option.name()]);
+  }
+  for (const Option& option : options_) {
+    if (option.is_required() && !was_given(option.name())) {
+      refuse("--{} is required; for example: onefold {} {}", option.name(), command_, example_);
+    }
+  }
+}
+
+Json Options::values() const {
+  Json values = Json::object();
+  for (const Option& option : options_) values[key_of(option)] = option.value();
+  return values;
+}
+
+void Options::compare_with_saved(const Json& saved) const {
+  for (const Option& option : options_) {
+    const std::string key = key_of(option);
+    if (!saved.contains(key) || saved[key] == option.value() || key == "resume" || key == "exit_interval")
+      continue;
+    const std::string change =
+        formatted("--{} was {} and is now {}", option.name(), to_text(saved[key]), to_text(option.value()));
+    if (option.is_fixed_for_a_run())
+      refuse("--resume: {}; restore it, or start a new run in another --output-dir", change);
+    note("resuming with a change: {}", change);
+  }
+}
+
+}  // namespace onefold

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <deque>
+#include <set>
+
+#include "commands/host.h"
+#include "commands/support/option.h"
+
+namespace onefold {
+
+constexpr const char* kConfigVersionKey = "config_version";
+constexpr int kConfigVersion = 1;
+
+// what() is the help text.
+struct HelpRequested : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// A command's options. Flags, config files, help and the saved config all derive from one declaration.
+class Options {
+ public:
+  Options(std::string command, std::string example)
+      : command_(std::move(command)), example_(std::move(example)) {}
+
+  void section(std::string title) { section_ = std::move(title); }
+
+  // The field's present value is the default. The field must outlive this object.
+  template <typename T>
+  Option& add(std::string name, T& field, std::string help) {
+    return options_.emplace_back(std::move(name), &field, std::move(help), section_);
+  }
+
+  // --config first, then the flags, which override it.
+  void parse(const std::vector<std::string>& arguments, Host& host);
+
+  const std::string& command() const { return command_; }
+  bool was_given(const std::string& name) const { return given_.contains(name); }
+  // The fields as they are now, under names with underscores.
+  Json values() const;
+  // Refuses a change to an option that is fixed for a run, and notes any other.
+  void compare_with_saved(const Json& saved) const;
+
+ private:
+  Option& find(const std::string& name, const std::string& where);
+  void apply(Option& option, const std::vector<std::string>& texts);
+  void apply_config(const fs::path& path, Host& host);
+
+  std::string command_;
+  std::string example_;
+  std::string section_;
+  std::deque<Option> options_;
+  std::set<std::string> given_;
+};
+
+}  // namespace onefold

@@ -1,0 +1,81 @@
+#include "commands/support/rollout_options.h"
+
+#include "base/error.h"
+
+namespace onefold {
+
+void RolloutOptions::declare(Options& options) {
+  options.section("Sampling");
+  options
+      .add("prompt-data", prompt_data, "Files or folders of prompts; add #N for N rows, @[a:b] for a slice")
+      .required()
+      .names_a_path();
+  options.add("input-key", input_key, "The key of a row's prompt (default: detected)");
+  options.add("rollout-batch-size", batch_size, "Prompts that are sampled together")
+      .at_least(1)
+      .at_most(1e7)
+      .fixed_for_a_run();
+  options.add("n-samples-per-prompt", answers, "Answers to each prompt")
+      .at_least(1)
+      .at_most(1e6)
+      .fixed_for_a_run();
+  options
+      .add("rollout-max-prompt-len", max_prompt_length,
+           "Longer prompts are dropped and counted (default: the model's context)")
+      .at_least(1);
+  options.add("rollout-max-response-len", max_response_length, "The most tokens in an answer")
+      .at_least(1)
+      .at_most(1e8);
+  options.add("rollout-temperature", temperature, "0 is greedy, except in training").at_least(0);
+  options.add("rollout-top-p", top_p, "Sample from the likeliest words that hold this much probability")
+      .above(0)
+      .at_most(1);
+  options.add("rollout-top-k", top_k, "Sample from this many of the likeliest words; 0 or -1 for all")
+      .at_least(-1);
+  options.add("ignore-eos", ignore_eos, "Always sample to the length limit");
+  options.add("rollout-max-running", max_running, "The most answers in one decode step").at_least(1);
+  options.add("rollout-prefill-tokens", prefill_tokens, "The most prompt tokens in one prefill step")
+      .at_least(1);
+  options.add("kv-pool-tokens", kv_pool_tokens, "The most tokens in the KV cache (default: chosen to fit)")
+      .at_least(1);
+}
+
+RolloutConfig RolloutOptions::config(const Encoder& encoder) const {
+  return {{{temperature, top_p, top_k}, ignore_eos ? std::set<TokenId>() : encoder.stop_tokens()},
+          answers,
+          max_response_length};
+}
+
+PromptRules RolloutOptions::prompt_rules(const ModelSpec& spec, const TextOptions& text,
+                                         const RewardOptions& reward, const Rewards& rewards) const {
+  return {input_key, reward.label_key, rewards.has_builtin() || !reward.label_key.empty(),
+          max_prompt_length.value_or(spec.max_positions), text.bad_rows()};
+}
+
+SchedulerLimits RolloutOptions::settle(MemoryPlan& memory, int64_t longest_prompt,
+                                       const RolloutConfig& longest_answers) {
+  const int64_t pool_tokens = kv_pool_tokens.value_or(memory.kv_pool_tokens());
+  const int64_t longest_sequence = longest_prompt + longest_answers.max_new_tokens;
+  if (pool_tokens < longest_sequence) {
+    refuse(
+        "a KV pool of {} tokens cannot hold the longest sequence, of {}; raise --kv-pool-tokens or lower "
+        "--rollout-max-response-len",
+        pool_tokens, longest_sequence);
+  }
+  kv_pool_tokens = pool_tokens;
+  const int64_t block_tokens = backend().tuning().kv_block_tokens;
+  const SchedulerLimits limits{ceil_div(pool_tokens, block_tokens), block_tokens, max_running,
+                               prefill_tokens};
+  memory.add_kv_pool(
+      std::min(limits.blocks, blocks_without_waiting(longest_prompt, batch_size, longest_answers, limits)) *
+      block_tokens);
+  return limits;
+}
+
+int64_t longest_of(const std::vector<Prompt>& prompts) {
+  int64_t longest = 0;
+  for (const Prompt& prompt : prompts) longest = std::max(longest, std::ssize(prompt.tokens));
+  return longest;
+}
+
+}  // namespace onefold

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "commands/support/memory_plan.h"
+#include "commands/support/model_source.h"
+#include "commands/support/reward_options.h"
+#include "rl/rollouts.h"
+
+namespace onefold {
+
+struct RolloutOptions {
+  void declare(Options& options);
+  RolloutConfig config(const Encoder& encoder) const;
+  PromptRules prompt_rules(const ModelSpec& spec, const TextOptions& text, const RewardOptions& reward,
+                           const Rewards& rewards) const;
+  // Settles `kv_pool_tokens`, and adds the pool to the plan. Refuses one that cannot hold the longest
+  // sequence.
+  SchedulerLimits settle(MemoryPlan& memory, int64_t longest_prompt, const RolloutConfig& longest_answers);
+
+  int64_t batch_size = 0;
+  int64_t answers = 0;
+  std::vector<std::string> prompt_data;
+  std::string input_key;
+  std::optional<int64_t> max_prompt_length;
+  int64_t max_response_length = 2048;
+  double temperature = 1;
+  double top_p = 1;
+  int64_t top_k = 0;
+  bool ignore_eos = false;
+  int64_t max_running = 256;
+  int64_t prefill_tokens = 2048;
+  std::optional<int64_t> kv_pool_tokens;
+};
+
+int64_t longest_of(const std::vector<Prompt>& prompts);
+
+}  // namespace onefold

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "base/error.h"
+#include "commands/host.h"
+#include "data/rows.h"
+
+namespace onefold {
+
+// A command's JSON lines: into a file, or to standard output where `path` is empty.
+class RowOutput {
+ public:
+  RowOutput(const std::string& path, const std::vector<std::string>& input_specs, Host& host) : host_(host) {
+    if (path.empty()) return;
+    for (const std::string& spec : input_specs) {
+      if (std::error_code ignored;
+          fs::is_regular_file(path) && fs::equivalent(path, path_of_spec(spec), ignored)) {
+        refuse("--output {} is also the input; choose another file", path);
+      }
+    }
+    try {
+      make_directories(fs::path(path).parent_path());
+      file_.emplace(path, File::Mode::kCreate);
+    } catch (const Failure& error) {
+      refuse("--output: {}", error.what());
+    }
+  }
+
+  void write(const Json& row) {
+    const std::string text = to_text(row);
+    if (file_) file_->write(text + "\n");
+    host_.emit(row, file_ ? "" : text);
+  }
+
+ private:
+  Host& host_;
+  std::optional<File> file_;
+};
+
+}  // namespace onefold

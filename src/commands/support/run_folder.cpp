@@ -1,0 +1,118 @@
+#include "commands/support/run_folder.h"
+
+#include <sstream>
+
+namespace onefold {
+namespace {
+
+constexpr const char* kConfigFile = "config.yaml";
+constexpr const char* kMetricsFile = "metrics.jsonl";
+
+bool holds_a_run(const fs::path& folder) {
+  return std::ranges::any_of(std::array{kConfigFile, kMetricsFile, "checkpoints", "final", "merged"},
+                             [&](const char* name) { return fs::exists(folder / name); });
+}
+
+// Also drops a last line that a kill cut short.
+std::string metrics_up_to(const fs::path& path, int64_t last_step) {
+  std::string kept;
+  std::istringstream lines(fs::exists(path) ? read_file(path) : "");
+  for (std::string line; std::getline(lines, line);) {
+    const Json metrics = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (member(metrics, "step").is_number() && metrics["step"] <= last_step) kept += line + "\n";
+  }
+  return kept;
+}
+
+}  // namespace
+
+void OutputOptions::declare(Options& options) {
+  options.section("Output");
+  options.add("output-dir", folder, "The run's folder");
+  options.add("resume", resume, "Continue from the newest whole checkpoint, or start if there is none");
+  options.add("save-interval", save_interval, "Steps between checkpoints (default: every 30 minutes)")
+      .at_least(1);
+  options.add("max-ckpt-to-keep", checkpoints_to_keep, "Older checkpoints are deleted").at_least(1);
+  options.add("keep-best", keep_best,
+              "Also keep the checkpoint that is best by this metric: lowest for a loss, else highest");
+  options.add("no-save-optim", no_save_optimizer,
+              "Leave the optimizer's state out of checkpoints; a resumed run then restarts it");
+  options.add("eval-interval", eval_interval, "Steps between evaluations (default: after the last step only)")
+      .at_least(1);
+  options.add("exit-interval", exit_step, "Save and exit after this step").at_least(1);
+  options.add("report-to", report_to, "Where metrics go besides metrics.jsonl")
+      .one_of({"tensorboard", "none"});
+  options.add("profile-steps", profile_steps, "Write a trace of each of these steps to profile/").at_least(1);
+}
+
+RunFolder::RunFolder(const OutputOptions& options, Host& host)
+    : options_(options),
+      host_(host),
+      path_(options.folder),
+      checkpoints_(path_ / "checkpoints"),
+      to_log_([this](const std::string& line) { log(line); }) {
+  if (path_.empty() || (fs::exists(path_) && !fs::is_directory(path_))) {
+    refuse(R"(--output-dir "{}" is not a folder; choose another path)", path_.string());
+  }
+  if (!holds_a_run(path_)) return;
+  if (!options.resume) {
+    refuse("--output-dir {} already holds a run; pass --resume to continue it, or choose another folder",
+           path_.string());
+  }
+  lock();
+  resumed_ = checkpoints_.newest_whole();
+  if (!resumed_ && fs::exists(path_ / "final")) {
+    refuse(
+        "{} holds a finished run and no whole checkpoint; to train on, pass its final/ with another "
+        "--output-dir",
+        path_.string());
+  }
+  if (!resumed_) note("{} has no checkpoint to resume from; starting at step 1", path_.string());
+}
+
+void RunFolder::lock() {
+  if (lock_) return;
+  lock_ = std::make_unique<File>(path_, File::Mode::kRead);
+  if (!lock_->try_lock())
+    refuse("another process is running in {}; stop it, or choose another --output-dir", path_.string());
+}
+
+void RunFolder::begin(const Json& option_values, int64_t steps_done) {
+  try {
+    make_directories(path_ / "logs");
+  } catch (const Failure& error) {
+    refuse("--output-dir: {}", error.what());
+  }
+  lock();
+  remove_leftovers(path_);
+  checkpoints_.set_aside_after(steps_done);
+
+  Json config{{kConfigVersionKey, kConfigVersion}};
+  config.update(option_values);
+  write_file_atomically(path_ / kConfigFile, host_.to_yaml(config));
+  write_file_atomically(path_ / kMetricsFile, metrics_up_to(path_ / kMetricsFile, steps_done));
+  metrics_ = std::make_unique<File>(path_ / kMetricsFile, File::Mode::kAppend);
+  log_ = std::make_unique<File>(path_ / "logs" / "rank-0.log", File::Mode::kAppend);
+  log_->write(std::exchange(unwritten_log_, ""));
+  if (std::ranges::count(options_.report_to, "tensorboard") > 0)
+    host_.open_tensorboard(path_ / "tensorboard", steps_done + 1);
+}
+
+void RunFolder::log(const std::string& line) {
+  unwritten_log_ += line + "\n";
+  if (log_) log_->write(std::exchange(unwritten_log_, ""));
+}
+
+void RunFolder::record(const Json& metrics) {
+  metrics_->write(to_text(metrics) + "\n");
+  host_.track(metrics);
+}
+
+void RunFolder::sync_metrics() { metrics_->sync(); }
+
+void RunFolder::write_rollouts(int64_t round, const std::string& lines) const {
+  make_directories(path_ / "rollouts");
+  write_file_atomically(path_ / "rollouts" / formatted("round-{:06}.jsonl", round), lines);
+}
+
+}  // namespace onefold

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "base/log.h"
+#include "checkpoint/store.h"
+#include "commands/support/options.h"
+
+namespace onefold {
+
+struct OutputOptions {
+  void declare(Options& options);
+
+  std::string folder;
+  bool resume = false;
+  std::optional<int64_t> save_interval;
+  int64_t checkpoints_to_keep = 2;
+  std::string keep_best;
+  bool no_save_optimizer = false;
+  std::optional<int64_t> eval_interval;
+  std::optional<int64_t> exit_step;
+  std::vector<std::string> report_to{"tensorboard"};
+  std::vector<int64_t> profile_steps;
+};
+
+// The files of a run. Nothing is written before begin(), so a refused command leaves the folder as it was.
+class RunFolder {
+ public:
+  // Refuses a folder that holds a run, unless resuming, and one that another process is using.
+  RunFolder(const OutputOptions& options, Host& host);
+
+  const fs::path& path() const { return path_; }
+  const CheckpointStore& checkpoints() const { return checkpoints_; }
+  // The checkpoint that the run continues from.
+  const std::optional<Checkpoint>& resumed() const { return resumed_; }
+
+  // Drops whatever was recorded after `steps_done`.
+  void begin(const Json& option_values, int64_t steps_done);
+  void record(const Json& metrics);
+  // Before a checkpoint, so that one is never ahead of the metrics.
+  void sync_metrics();
+  void write_rollouts(int64_t round, const std::string& lines) const;
+
+ private:
+  void lock();
+  void log(const std::string& line);
+
+  const OutputOptions& options_;
+  Host& host_;
+  fs::path path_;
+  CheckpointStore checkpoints_;
+  std::optional<Checkpoint> resumed_;
+  std::unique_ptr<File> lock_;
+  std::unique_ptr<File> metrics_;
+  std::unique_ptr<File> log_;
+  std::string unwritten_log_;
+  LogSink to_log_;
+};
+
+}  // namespace onefold

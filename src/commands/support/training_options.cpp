@@ -1,0 +1,97 @@
+#include "commands/support/training_options.h"
+
+#include "base/error.h"
+#include "base/log.h"
+
+namespace onefold {
+namespace {
+
+std::vector<std::string> split_at_commas(const std::vector<std::string>& texts) {
+  std::vector<std::string> parts;
+  std::istringstream stream(joined(texts, ","));
+  for (std::string part; std::getline(stream, part, ',');) parts.emplace_back(trimmed(part));
+  return parts;
+}
+
+}  // namespace
+
+void LoraOptions::declare(Options& options) {
+  options.section("LoRA");
+  options
+      .add("train-type", train_type,
+           "With --adapter, lora trains the adapter on and is the default; full merges it first")
+      .one_of({"full", "lora"})
+      .fixed_for_a_run();
+  options.add("lora-rank", rank, "The rank of each update").at_least(1).at_most(65536).fixed_for_a_run();
+  options.add("lora-alpha", alpha, "Updates are scaled by alpha / rank").above(0).fixed_for_a_run();
+  options.add("lora-dropout", dropout, "On each adapter's input").at_least(0).below(1);
+  options.add("target-modules", targets, "Such as q_proj v_proj").fixed_for_a_run();
+  options.add("merge-lora", merge, "Also write the merged model, to merged/");
+}
+
+std::optional<LoraSpec> LoraOptions::settle(const Options& options, const ModelSource& source) {
+  std::optional<LoraSpec> given = source.adapter_spec();
+  if (given && !options.was_given("train-type")) train_type = "lora";
+  if (train_type == "full") {
+    if (merge) refuse("--merge-lora has no adapter to merge; add --train-type lora");
+    if (options.was_given("lora-rank") && !options.was_given("train-type")) {
+      warn("--lora-rank has no effect without --train-type lora; all weights are trained");
+    }
+    return std::nullopt;
+  }
+  LoraSpec lora{rank, alpha, dropout, /*rank_stabilized=*/false,
+                select_modules(source.spec(), split_at_commas(targets))};
+  if (lora.modules.empty()) refuse("--target-modules is empty; use all-linear");
+  if (!given) return lora;
+
+  for (const auto& [name, agrees] : {std::pair{"lora-rank", rank == given->rank},
+                                     {"lora-alpha", alpha == given->alpha},
+                                     {"target-modules", lora.modules == given->modules}}) {
+    if (options.was_given(name) && !agrees) refuse("--{} differs from that of --adapter; leave it out", name);
+  }
+  rank = given->rank;
+  alpha = given->alpha;
+  targets = targets_of(source.spec(), given->modules);
+  given->dropout = dropout;
+  return given;
+}
+
+void OptimizerOptions::declare(Options& options) {
+  options.section("Optimizer (AdamW)");
+  options
+      .add("lr", lr, formatted("The peak learning rate (default: {}, and ten times that with LoRA)", full_lr))
+      .at_least(0);
+  options.add("min-lr", min_lr, "Where the decay ends").at_least(0);
+  options.add("lr-decay-style", decay, "After the warm-up").one_of({"constant", "linear", "cosine"});
+  options.add("lr-warmup-fraction", warmup_fraction, "Of the steps, rounded up").at_least(0).at_most(1);
+  options.add("weight-decay", adamw.weight_decay, "Not applied to norms and biases").at_least(0);
+  options.add("adam-beta1", adamw.beta1, "The first moment's decay").at_least(0).below(1);
+  options.add("adam-beta2", adamw.beta2, "The second moment's decay").at_least(0).below(1);
+  options.add("adam-eps", adamw.epsilon, "Added to the root of the second moment").above(0);
+  options.add("clip-grad", adamw.clip_norm, "The largest global gradient norm; 0 for no clipping")
+      .at_least(0);
+  options
+      .add("recompute-granularity", recompute,
+           "With full, each layer is computed again in the backward pass, to save memory")
+      .one_of({"none", "full"});
+}
+
+Schedule OptimizerOptions::settle(int64_t total_steps, bool with_lora) {
+  const double peak = lr.value_or(with_lora ? full_lr / 0.1 : full_lr);
+  lr = peak;
+  if (min_lr > peak) refuse("--min-lr {} is above --lr {}; lower it", min_lr, peak);
+  const std::map<std::string, Decay> decays{
+      {"constant", Decay::kConstant}, {"linear", Decay::kLinear}, {"cosine", Decay::kCosine}};
+  return {peak, min_lr, decays.at(decay), warmup_fraction, total_steps};
+}
+
+void TrainingOptions::declare_rest(Options& options) {
+  text.declare(options);
+  lora.declare(options);
+  optimizer.declare(options);
+  batch.declare(options);
+  output.declare(options);
+  device.declare(options);
+}
+
+}  // namespace onefold

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "checkpoint/checkpoint.h"
+#include "train/optimizer.h"
+
+namespace onefold {
+
+// The folder within a checkpoint that holds the model's config and tokenizer.
+constexpr const char* kCheckpointModelFolder = "model";
+
+// The trained parameters' master weights and, if asked for, their moments.
+std::vector<StateTensor> state_tensors(const Optimizer& optimizer, bool with_moments);
+
+// Each refuses a checkpoint of another model.
+void restore_weights(const Checkpoint& checkpoint, const Parameters& parameters, ParameterKind kind);
+// False if the checkpoint has no moments.
+bool restore_moments(const Checkpoint& checkpoint, const Optimizer& optimizer, const Mesh& mesh);
+
+}  // namespace onefold
