@@ -1,0 +1,170 @@
+// Every kernel of every backend that this machine has, against its reference in fp32 on the CPU.
+
+#include "backends/cuda/cuda_backend.h"
+#include "ops/adamw.h"
+#include "ops/attention.h"
+#include "ops/dropout.h"
+#include "ops/product.h"
+#include "ops/rms_norm.h"
+#include "rollout/kv_cache.h"
+#include "support.h"
+
+namespace onefold::testing {
+namespace {
+
+constexpr int64_t kHeadSize = 24;
+
+class KernelTest : public ::testing::WithParamInterface<BackendRequest>, public CpuTest {
+ protected:
+  KernelTest() : CpuTest(GetParam()) {}
+
+  // bf16 keeps 8 bits.
+  static double tolerance() { return backend().dtype() == at::kFloat ? 1e-5 : 2e-2; }
+  static Tensor on_device(const Tensor& tensor) {
+    return tensor.detach().to(backend().options(), false, /*copy=*/true);
+  }
+  // Values that the backend's dtype holds exactly.
+  Tensor input(const Shape& shape) { return normal(shape).to(backend().dtype()).to(at::kFloat); }
+
+  using Function = std::function<Tensor(const Tensors&)>;
+  void expect_same_output_and_gradients(const Function& kernel, const Function& reference,
+                                        const Tensors& inputs) {
+    Tensors ours;
+    for (const Tensor& tensor : inputs) ours.push_back(on_device(tensor.requires_grad_()).requires_grad_());
+    const Tensor actual = kernel(ours);
+    const Tensor expected = reference(inputs);
+    EXPECT_LT(error_of(actual, expected), tolerance());
+    const Tensor gradient = input(expected.sizes().vec());
+    ops::backward(actual, on_device(gradient));
+    ops::backward(expected, gradient);
+    for (size_t i = 0; i < inputs.size(); ++i)
+      EXPECT_LT(error_of(ours[i].grad(), inputs[i].grad()), tolerance()) << "input " << i;
+  }
+};
+
+TEST_P(KernelTest, AttentionOnRaggedSequencesWithPrefixes) {
+  std::vector<std::pair<Shape, Shape>> cases{{{1, 511, 2, 513}, {1, 511, 600, 513}},
+                                             {{1, 1, 1}, {5, 1, 700}}};
+  for (int trial = 0; trial < 6; ++trial) {
+    auto& [queries, keys] = cases.emplace_back();
+    for (int64_t i = between(1, 20); i > 0; --i) {
+      queries.push_back(between(1, trial % 2 == 0 ? 12 : 200));
+      keys.push_back(queries.back() + (between(0, 1) * between(1, 40)));
+    }
+  }
+  for (const auto& [queries, keys] : cases) {
+    const AttentionLayout layout{{queries, backend().device()}, {keys, backend().device()}};
+    const Shape key_shape{layout.keys.host.back(), 2, kHeadSize};
+    expect_same_output_and_gradients(
+        [&](const Tensors& x) { return ops::attention(x[0], x[1], x[2], layout); },
+        [&](const Tensors& x) { return ops::attention_reference(x[0], x[1], x[2], layout); },
+        {input({layout.queries.host.back(), 6, kHeadSize}), input(key_shape), input(key_shape)});
+  }
+}
+
+TEST_P(KernelTest, PagedDecodeReadsOnlyItsOwnSlots) {
+  ModelSpec spec = tiny_spec();
+  spec.head_size = kHeadSize;
+  const int64_t block = backend().tuning().kv_block_tokens;
+  const KvCache cache(spec, /*blocks=*/400, block);
+  cache.keys(1).fill_(NAN);
+  cache.values(1).fill_(NAN);
+
+  const Shape lengths{1, block, block + 1, 511, 513, 2049};
+  const auto free_blocks = random_permutation(400, RandomKey(1));
+  auto next_block = free_blocks.begin();
+  std::deque<BlockTable> tables;
+  std::vector<const BlockTable*> table_addresses;
+  const TokenIds tokens(2049);
+  std::vector<Segment> prefill;
+  std::vector<Segment> decode;
+  for (const int64_t length : lengths) {
+    const auto end = next_block + ceil_div(length, block);
+    table_addresses.push_back(&tables.emplace_back(std::exchange(next_block, end), end));
+    prefill.push_back({std::span(tokens).first(length)});
+    decode.push_back({std::span(tokens).first(1), length - 1});
+  }
+  const Batch whole(prefill);
+  const Tensor query = input({whole.size(), 6, kHeadSize});
+  const Tensor key = input({whole.size(), 2, kHeadSize});
+  const Tensor value = input({whole.size(), 2, kHeadSize});
+  const Tensor expected = ops::attention_reference(query, key, value, whole.attention_layout());
+  const c10::NoGradGuard no_graph;
+  EXPECT_LT(error_of(PagedState(cache, whole, table_addresses)
+                         .attend(1, on_device(query), on_device(key), on_device(value)),
+                     expected),
+            tolerance());
+
+  const Tensor last_rows = to_tensor(lengths, at::kCPU).cumsum(0) - 1;
+  const auto last = [&](const Tensor& all) { return on_device(all.index_select(0, last_rows)); };
+  EXPECT_LT(
+      error_of(
+          PagedState(cache, Batch(decode), table_addresses).attend(1, last(query), last(key), last(value)),
+          last(expected)),
+      tolerance());
+}
+
+TEST_P(KernelTest, RmsNorm) {
+  const auto& kernel = backend().kernels().rms_norm;
+  const auto run = kernel ? kernel.run : ops::rms_norm_reference;
+  const auto by_definition = [](const Tensors& x) {
+    return x[0] / (x[0].pow(2).mean(-1, true) + 0.1).sqrt() * x[1];
+  };
+  for (const Shape& shape : {Shape{1, 7}, Shape{130, 576}, Shape{9, 5, 24}}) {
+    expect_same_output_and_gradients([&](const Tensors& x) { return run(x[0], x[1], 0.1); }, by_definition,
+                                     {input(shape), input({shape.back()})});
+  }
+}
+
+TEST_P(KernelTest, ThinProductOfAnyShape) {
+  for (int trial = 0; trial < 60; ++trial) {
+    const int64_t depth = between(1, 90);
+    const Tensor x = input({depth, between(1, kThinRows)}).t();
+    const Tensor weight = input({between(1, 130), depth});
+    EXPECT_LT(error_of(ops::product(on_device(x), on_device(weight)), ops::product_reference(x, weight)),
+              tolerance());
+  }
+}
+
+TEST_P(KernelTest, DropoutDrawsTheSameMask) {
+  const Tensor x = input({70, 333});
+  const Tensor keys = (normal({70}) * 1e8).to(at::kInt);
+  const Tensor actual = ops::dropout(on_device(x), keys.to(backend().device()), 0.3).cpu();
+  const Tensor expected = ops::dropout_reference(x, keys, 0.3);
+  EXPECT_TRUE((actual == 0).equal(expected == 0));
+  EXPECT_LT(error_of(actual, expected), tolerance());
+  EXPECT_NEAR((expected == 0).to(at::kFloat).mean().item<double>(), 0.3, 0.01);
+}
+
+TEST_P(KernelTest, AdamW) {
+  const auto copy = [](const Tensor& tensor) {
+    return Tensors{tensor.to(backend().device(), at::kFloat, false, /*copy=*/true)};
+  };
+  AdamWTensors expected{{normal({9, 37})}, {}, {normal({9, 37})}, {normal({9, 37}).abs()}};
+  AdamWTensors actual{
+      copy(expected.weights[0]), {}, copy(expected.first_moments[0]), copy(expected.second_moments[0])};
+  for (int64_t number = 1; number <= 3; ++number) {
+    expected.gradients = {normal({9, 37})};
+    actual.gradients = copy(expected.gradients[0]);
+    const AdamWStep step{number,           /*lr=*/0.1,           /*beta1=*/0.8,         /*beta2=*/0.9,
+                         /*epsilon=*/0.01, /*weight_decay=*/0.3, /*gradient_scale=*/0.4};
+    ops::adamw(actual, step);
+    ops::adamw_reference(expected, step);
+  }
+  EXPECT_LT(error_of(actual.weights[0], expected.weights[0]), 1e-6);
+  EXPECT_LT(error_of(actual.second_moments[0], expected.second_moments[0]), 1e-6);
+}
+
+std::vector<BackendRequest> backends_here() {
+  std::vector<BackendRequest> requests{{"cpu", at::kFloat, kHeadSize}, {"cpu", at::kBFloat16, kHeadSize}};
+  if (cuda::is_available())
+    requests.insert(requests.end(), {{"cuda", at::kFloat, kHeadSize}, {"cuda", at::kBFloat16, kHeadSize}});
+  return requests;
+}
+
+INSTANTIATE_TEST_SUITE_P(Backends, KernelTest, ::testing::ValuesIn(backends_here()), [](const auto& test) {
+  return test.param.device + "_" + dtype_name(test.param.dtype.value_or(at::kFloat));
+});
+
+}  // namespace
+}  // namespace onefold::testing

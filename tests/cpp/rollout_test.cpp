@@ -1,0 +1,118 @@
+#include "rl/groups.h"
+#include "rollout/engine.h"
+#include "support.h"
+#include "train/scorer.h"
+
+namespace onefold::testing {
+namespace {
+
+class RolloutTest : public CpuTest {
+ protected:
+  struct Outcome {
+    std::vector<Trajectory> answers;
+    int64_t preemptions;
+    int64_t computed_tokens;
+  };
+
+  Outcome run(const std::vector<GroupRequest>& requests, const SchedulerLimits& limits,
+              const SamplingConfig& sampling) {
+    RolloutEngine engine(*model, sampling, limits);
+    for (const GroupRequest& request : requests) engine.add(request);
+    std::vector<Trajectory> finished;
+    for (int steps = 0; !engine.idle() && steps < 100000; ++steps)
+      std::ranges::move(engine.step(5), std::back_inserter(finished));
+    EXPECT_TRUE(engine.idle());
+    Outcome outcome{{}, engine.preemptions(), engine.computed_tokens()};
+    for (AnswerGroup& group : group_by_id(finished))
+      std::ranges::move(group, std::back_inserter(outcome.answers));
+    return outcome;
+  }
+
+  std::vector<GroupRequest> random_requests(int64_t count) {
+    std::vector<GroupRequest> requests;
+    requests.reserve(count);
+    for (int64_t i = 0; i < count; ++i)
+      requests.push_back(
+          {i, i, random_tokens(between(1, 25), 53), between(1, 5), between(1, 15), RandomKey(i)});
+    return requests;
+  }
+
+  static constexpr SchedulerLimits kRoomy{
+      .blocks = 500, .block_tokens = 16, .running_sequences = 256, .prefill_tokens = 2048};
+  std::unique_ptr<Decoder> model = tiny_model(Trainable::kNothing);
+};
+
+TEST_F(RolloutTest, NoPoolOrBatchLimitChangesTheAnswers) {
+  const SamplingConfig sampling{{.temperature = 1.3, .top_p = 0.9}, {3, 11}};
+  int64_t preemptions = 0;
+  for (int trial = 0; trial < 25; ++trial) {
+    const auto requests = random_requests(between(1, 6));
+    const int64_t block = between(1, 9);
+    const Outcome tight =
+        run(requests,
+            {ceil_div(40, block) + (between(0, 1) * between(0, 12)), block, between(1, 12), between(1, 30)},
+            sampling);
+    const Outcome roomy = run(requests, kRoomy, sampling);
+    ASSERT_EQ(tight.answers.size(), roomy.answers.size());
+    for (size_t i = 0; i < roomy.answers.size(); ++i) {
+      ASSERT_EQ(tight.answers[i].tokens, roomy.answers[i].tokens);
+      EXPECT_LT(error_of(to_tensor(tight.answers[i].logprobs, at::kCPU),
+                         to_tensor(roomy.answers[i].logprobs, at::kCPU)),
+                1e-5);
+    }
+    preemptions += tight.preemptions;
+    EXPECT_EQ(roomy.preemptions, 0);
+  }
+  EXPECT_GT(preemptions, 20);
+}
+
+TEST_F(RolloutTest, TheTrainerGivesTheSamplersLogProbs) {
+  const Outcome outcome = run(random_requests(8), kRoomy, {{.temperature = 0.6, .top_p = 0.8, .top_k = 20}});
+  std::vector<Sample> samples;
+  std::vector<float> sampled;
+  for (const Trajectory& answer : outcome.answers) {
+    samples.push_back({answer.tokens, answer.loss_mask, answer.cutoffs});
+    std::ranges::copy(answer.logprobs, std::back_inserter(sampled));
+    EXPECT_EQ(answer.versions, std::vector<int64_t>(answer.response_length(), 5));
+  }
+  const ops::TokenScores scores = score_samples(*model, samples, {.tokens = 90}, {.temperature = 0.6});
+  EXPECT_LT(error_of(scores.logprobs, to_tensor(sampled, at::kCPU)), 1e-5);
+  EXPECT_GT(error_of(scores.full_logprobs, scores.logprobs), 0.01);
+}
+
+TEST_F(RolloutTest, AGroupComputesItsPromptOnceAndItsAnswersDiffer) {
+  const Outcome outcome =
+      run({{0, 0, random_tokens(37, 53), 8, 16, RandomKey(1)}}, kRoomy, {{.temperature = 2}});
+  EXPECT_EQ(outcome.computed_tokens, 37 + (8 * 15));
+  std::set<TokenIds> distinct;
+  for (const Trajectory& answer : outcome.answers) distinct.insert(answer.tokens);
+  EXPECT_EQ(distinct.size(), 8);
+}
+
+TEST_F(RolloutTest, AStopTokenInTheLastPlaceIsNoTruncation) {
+  const std::vector<GroupRequest> request{{0, 0, random_tokens(5, 53), 1, 1, RandomKey(1)}};
+  const Trajectory cut_off = run(request, kRoomy, {}).answers.front();
+  EXPECT_TRUE(cut_off.truncated());
+  EXPECT_FALSE(run(request, kRoomy, {{}, {52, cut_off.tokens.back()}}).answers.front().truncated());
+}
+
+TEST(SchedulerTest, EveryBlockComesBack) {
+  Scheduler scheduler({.blocks = 7, .block_tokens = 4, .running_sequences = 9, .prefill_tokens = 5});
+  for (const size_t length : {9, 4, 13})
+    scheduler.add({.trajectory = {.tokens = TokenIds(length)}, .max_length = 20, .answers = 4});
+  size_t finished = 0;
+  for (int steps = 0; !scheduler.idle() && steps < 10000; ++steps) {
+    for (const StepPlan::Chunk& chunk : scheduler.plan().chunks) {
+      for (Sequence* sequence : scheduler.advance(chunk)) {
+        sequence->trajectory.tokens.push_back(0);
+        sequence->finished = sequence->length() == sequence->max_length;
+      }
+    }
+    finished += scheduler.take_finished().size();
+  }
+  EXPECT_EQ(finished, 12);
+  EXPECT_EQ(scheduler.free_blocks(), 7);
+}
+
+}  // namespace
+}  // namespace onefold::testing

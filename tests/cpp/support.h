@@ -1,0 +1,75 @@
+#pragma once
+
+#include <random>
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <gtest/gtest.h>
+
+#include "backends/select.h"
+#include "base/error.h"
+#include "model/decoder.h"
+
+namespace onefold::testing {
+
+// Runs each test with an fp32 CPU backend, seeded randomness and a folder of its own.
+class CpuTest : public ::testing::Test {
+ protected:
+  explicit CpuTest(const BackendRequest& request = {.device = "cpu"}) : scope_(select_backend(request)) {
+    folder = fs::temp_directory_path() / formatted("onefold-test-{}", getpid());
+    make_directories(folder);
+  }
+  void TearDown() override { fs::remove_all(folder); }
+
+  int64_t between(int64_t low, int64_t high) {
+    return std::uniform_int_distribution<int64_t>(low, high)(random_);
+  }
+
+  Tensor normal(const Shape& shape) { return at::empty(shape, at::kFloat).normal_(0, 1, generator_); }
+
+  TokenIds random_tokens(int64_t count, int64_t vocabulary) {
+    TokenIds tokens(count);
+    for (TokenId& token : tokens) token = static_cast<TokenId>(between(0, vocabulary - 1));
+    return tokens;
+  }
+
+  fs::path folder;
+
+ private:
+  BackendScope scope_;
+  std::mt19937 random_{7};
+  at::Generator generator_ = at::detail::createCPUGenerator(7);
+};
+
+// The largest difference, as a share of the largest expected value or of 1.
+inline double error_of(const Tensor& actual, const Tensor& expected) {
+  const Tensor wanted = expected.to(at::kCPU, at::kFloat);
+  return (actual.to(at::kCPU, at::kFloat) - wanted).abs().max().item<double>() /
+         std::max(1.0, wanted.abs().max().item<double>());
+}
+
+inline Json tiny_config() {
+  return {{"model_type", "qwen3"},    {"num_hidden_layers", 2},   {"hidden_size", 24},
+          {"num_attention_heads", 4}, {"num_key_value_heads", 2}, {"head_dim", 8},
+          {"intermediate_size", 40},  {"vocab_size", 53},         {"attention_bias", true}};
+}
+
+inline ModelSpec tiny_spec() { return ModelSpec::from_config(tiny_config(), "the test's config"); }
+
+inline std::unique_ptr<Decoder> tiny_model(Trainable trainable) {
+  auto model = std::make_unique<Decoder>(tiny_spec(), std::nullopt, trainable);
+  model->parameters().initialize(ParameterKind::kBase, /*seed=*/1, /*normal_deviation=*/0.3);
+  return model;
+}
+
+// The message of the exception that `action` throws, or nothing.
+template <typename Error = Refusal>
+std::string message_of(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "";
+}
+
+}  // namespace onefold::testing

@@ -1,0 +1,70 @@
+import functools
+import os
+import shutil
+
+import pytest
+
+# The tests compare in fp32 on the CPU. test_cuda.py starts processes that see the GPU.
+VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+from helpers import make_model, ragged_rows, write_rows  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    return functools.cache(lambda family: make_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture
+def model(model_of):
+    return model_of("qwen3")
+
+
+@pytest.fixture
+def own_model(model, tmp_path):
+    """A copy that the test may damage."""
+    return shutil.copytree(model, tmp_path / "model")
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    return write_rows(tmp_path / "train.jsonl", ragged_rows([9, 31, 4, 17, 22, 12]))
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    rows = [{"prompt": f"Question {index}" + " and then" * index, "label": index} for index in range(7)]
+    return write_rows(tmp_path / "prompts.jsonl", rows)
+
+
+@pytest.fixture
+def reward_file(tmp_path):
+    """A reward that varies within every group, and is neither 0 nor 1."""
+    path = tmp_path / "reward.py"
+    path.write_text(
+        "def varied(completions, completion_ids):\n    return [sum(ids) % 97 / 31 for ids in completion_ids]\n"
+    )
+    return f"{path}:varied"
+
+
+@pytest.fixture
+def grpo_options(model, prompts, reward_file, tmp_path):
+    return {
+        "model": model,
+        "prompt_data": prompts,
+        "custom_rm_path": reward_file,
+        "output_dir": tmp_path / "run",
+        "num_rollout": 2,
+        "rollout_batch_size": 3,
+        "n_samples_per_prompt": 4,
+        "rollout_max_response_len": 12,
+        "reward_workers": 1,
+        "save_rollouts": True,
+    }
+
+
+@pytest.fixture(scope="session")
+def gpu_environment():
+    environment = dict(os.environ) | {"CUDA_VISIBLE_DEVICES": VISIBLE_GPUS}
+    return {name: value for name, value in environment.items() if value is not None}

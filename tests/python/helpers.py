@@ -1,0 +1,183 @@
+"""Tiny models made by transformers, with nothing left at a convenient value, and ways to run the product."""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+import trl
+from safetensors.torch import load_file
+
+TEMPLATES = Path(trl.__file__).parent / "chat_templates"
+DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+COMMAND = [sys.executable, "-m", "onefold"]
+VOCABULARY = 320  # more rows than the tokenizer has tokens
+
+SPECIAL_TOKENS = [
+    "<|endoftext|>",
+    "<|im_start|>",
+    "<|im_end|>",
+    "<|begin_of_text|>",
+    "<|start_header_id|>",
+    "<|end_header_id|>",
+    "<|eot_id|>",
+]
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+FAMILIES = {
+    "llama": ("llama3_1", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3_ROPE}),
+    "qwen2": ("qwen2_5", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"head_dim": 16, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
+}
+
+
+def make_tokenizer(template, adds_bos):
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    merges = [
+        ("a", "b"),
+        ("Ċ", "Ċ"),
+        ("t", "h"),
+        ("th", "e"),
+        ("Ġ", "the"),
+        ("i", "n"),
+        ("e", "r"),
+        ("s", "t"),
+    ]
+    vocabulary = {piece: index for index, piece in enumerate(alphabet + ["".join(pair) for pair in merges])}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(SPECIAL_TOKENS)
+    core.add_tokens(["<think>", "</think>"])
+    bos = "<|begin_of_text|>"
+    if adds_bos:
+        core.post_processor = tokenizers.processors.TemplateProcessing(
+            single=f"{bos} $A", special_tokens=[(bos, core.token_to_id(bos))]
+        )
+    end = "<|eot_id|>" if adds_bos else "<|im_end|>"
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        bos_token=bos if adds_bos else None,
+        eos_token=end,
+        pad_token=end,
+        chat_template=(TEMPLATES / f"{template}.jinja").read_text(),
+    )
+
+
+def make_model(folder, family, **changes):
+    template, settings = FAMILIES[family]
+    tokenizer = make_tokenizer(template, adds_bos=family == "llama")
+    shape = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 48,
+        "intermediate_size": 88,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-3,
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.convert_tokens_to_ids("<|endoftext|>"),
+    }
+    config = transformers.AutoConfig.for_model(family, **shape | settings | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15, generator=generator)
+    model.save_pretrained(folder, max_shard_size="100KB" if family == "llama" else "1GB")
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def load_model(folder, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+
+def load_tokenizer(folder):
+    return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+
+
+def all_logprobs(model, ids, temperature=1.0):
+    """[len(ids) - 1, vocabulary]"""
+    return (model(torch.tensor([ids], device=model.device)).logits[0, :-1].float() / temperature).log_softmax(
+        -1
+    )
+
+
+def token_logprobs(model, ids, temperature=1.0):
+    return all_logprobs(model, ids, temperature).cpu().gather(1, torch.tensor(ids[1:])[:, None])[:, 0]
+
+
+def assert_scores_match(rows, model):
+    assert rows
+    with torch.no_grad():
+        for row in rows:
+            assert row["logprobs"] == pytest.approx(
+                token_logprobs(model, row["input_ids"]).tolist(), abs=1e-4
+            )
+
+
+def ragged_rows(lengths, seed=0):
+    """Ready token ids, of which a random part is trained."""
+    rng = random.Random(seed)
+    rows = []
+    for length in lengths:
+        ids = [rng.randrange(VOCABULARY) for _ in range(length)]
+        share = rng.choice([0.1, 0.9])
+        labels = [token if rng.random() < share else -100 for token in ids[:-1]] + ids[-1:]
+        rows.append({"input_ids": ids, "labels": labels})
+    return rows
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def metrics_of(run):
+    """Without timings, which differ from run to run."""
+    rows = read_rows(run / "metrics.jsonl")
+    return [{name: value for name, value in row.items() if not name.startswith("perf/")} for row in rows]
+
+
+def rollouts_of(run, number):
+    return read_rows(run / "rollouts" / f"round-{number:06}.jsonl")
+
+
+def weights_of(folder):
+    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+
+
+def final_bytes(run):
+    (path,) = (run / "final").glob("*.safetensors")
+    return path.read_bytes()
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def as_arguments(command, **options):
+    return [*COMMAND, command, *(f"--{name}={value}" for name, value in options.items())]
+
+
+def run_cli(*arguments, **settings):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **settings
+    )
