@@ -10,7 +10,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
 CPP_FILES = $(shell find src tests/cpp -name '*.cpp' -o -name '*.h')
 
-.PHONY: install quickstart quickstart-offline test test-cpp test-python bench lint format system-packages clean
+.PHONY: install quickstart quickstart-offline test test-cpp test-python bench lint format system-packages clean always
 
 install: $(VENV)/.installed
 	cmake --build $(BUILD)
@@ -45,15 +45,13 @@ format: $(VENV)/.installed
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
 
-# The editable install records the package's files, so it is redone when one is added.
-$(VENV)/.installed: pyproject.toml python/onefold $(BUILD)/build.ninja | system-packages
+$(VENV)/.installed: pyproject.toml $(if $(wildcard $(BUILD)/build.ninja),,always) | system-packages
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(BUILD_REQUIREMENTS)
-	$(BIN)/pip install --no-build-isolation --editable '.[test,lint]' \
+	@echo "Building the engine; the first time takes about ten minutes on two cores."
+	$(BIN)/pip install --quiet --no-build-isolation --editable '.[test,lint]' \
 		-Cbuild-dir=$(BUILD) -Ccmake.define.ONEFOLD_BUILD_TESTS=ON
 	touch $@
-
-$(BUILD)/build.ninja: ;
 
 # Elsewhere than on Debian and Ubuntu, CMake says what is missing and fetches the libraries.
 system-packages:

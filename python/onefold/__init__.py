@@ -1,6 +1,6 @@
 """Post-training for language models. Each function is the command of the same name.
 
-Options are keyword arguments: ``onefold.sft(model="Qwen/Qwen3-0.6B", dataset="train.jsonl", lr=1e-4)``.
+Options are keyword arguments: `onefold.sft(model="Qwen/Qwen3-0.6B", dataset="train.jsonl", lr=1e-4)`.
 """
 
 from onefold.api import export, generate, grade, grpo, inspect, score, sft

@@ -11,7 +11,7 @@ Rewards = Reward | Sequence[Reward] | None
 
 
 def sft(**options: Any) -> Row:
-    """Fine-tunes a model. Returns ``output_dir``, ``step``, the last ``metrics`` and, once done, ``final``."""
+    """Fine-tunes a model. Returns `output_dir`, `step`, the last `metrics` and, once done, `final`."""
     return _run("sft", options)[-1]
 
 
@@ -26,17 +26,17 @@ def generate(*, reward: Rewards = None, **options: Any) -> list[Row]:
 
 
 def score(**options: Any) -> list[Row]:
-    """Returns each row's ``input_ids``, and the ``logprobs`` of every token after the first."""
+    """Returns each row's `input_ids`, and the `logprobs` of every token after the first."""
     return _run("score", options)
 
 
 def inspect(**options: Any) -> list[Row]:
-    """Returns each row's ``input_ids`` and ``labels``, as they will be trained."""
+    """Returns each row's `input_ids` and `labels`, as they will be trained."""
     return _run("inspect", options)
 
 
 def grade(*, reward: Rewards = None, **options: Any) -> list[Row]:
-    """Returns each row's ``reward``, and the ``answer`` that was found."""
+    """Returns each row's `reward`, and the `answer` that was found."""
     return _run("grade", options, reward)
 
 

@@ -7,8 +7,8 @@ from onefold.errors import RefusedError
 
 if torch.__version__.partition("+")[0] != TORCH_VERSION:
     raise RefusedError(
-        f"Onefold was built with torch {TORCH_VERSION}, and torch {torch.__version__} is installed; rebuild it "
-        "from its source folder with: pip install --no-build-isolation --no-deps --force-reinstall ."
+        f"Onefold was built with torch {TORCH_VERSION}, and torch {torch.__version__} is installed; "
+        "rebuild it in its checkout with: pip install --no-build-isolation --no-deps --force-reinstall ."
     )
 
 from onefold._core import run, stop_requested

@@ -5,7 +5,6 @@ import inspect
 import json
 import numbers
 import urllib.request
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,8 +12,8 @@ Sample = dict[str, Any]
 
 
 class RewardCaller:
-    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
-        self._function = function() if inspect.isclass(function) else function
+    def __init__(self, function: Any, options: dict[str, Any]) -> None:
+        self._function = function() if isinstance(function, type) else function
         self._options = SimpleNamespace(**options)
         self._parameters = inspect.signature(self._function).parameters
         # One loop for every call, since a function may keep a connection on it.
@@ -84,7 +83,7 @@ def remote_rm(args: SimpleNamespace, sample: SimpleNamespace) -> Any:
 
 
 def _as_number(reward: Any) -> float:
-    value = reward.get("score", reward.get("reward")) if isinstance(reward, dict) else reward
+    value: Any = reward.get("score", reward.get("reward")) if isinstance(reward, dict) else reward
     # item() unwraps NumPy's and torch's scalars.
     value = value.item() if hasattr(value, "item") else value
     if not isinstance(value, numbers.Real):

@@ -13,7 +13,10 @@ struct GrpoOptions {
   void check();
 
   int64_t samples_per_round() const { return rollout.batch_size * rollout.answers; }
-  Round::Rules round_rules() const { return {batch_size.value_or(samples_per_round()), mask_truncated}; }
+  Round::Rules round_rules() const {
+    return {batch_size.value_or(samples_per_round()), mask_truncated,
+            loss.kl_coefficient == 0 && loss.entropy_coefficient == 0};
+  }
   int64_t steps_per_round() const { return samples_per_round() / round_rules().samples_per_step; }
   CollectorConfig collector_config(const Encoder& encoder) const;
 

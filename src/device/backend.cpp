@@ -1,5 +1,6 @@
 #include "device/backend.h"
 
+#include <exception>
 #include <limits>
 
 #include <ATen/ops/ones.h>
@@ -25,17 +26,21 @@ std::string Backend::kernel_summary() const {
       ", ");
 }
 
+// Doubles the size until a product takes long enough to show the device's full rate.
 double Backend::measure_matmul_rate() {
-  const int64_t side = tuning_.matmul_side;
-  const Tensor matrix = at::ones({side, side}, options());
-  double fastest = std::numeric_limits<double>::infinity();
-  for (int trial = 0; trial < 4; ++trial) {
-    const Stopwatch watch;
-    const Tensor product = matrix.mm(matrix);
-    synchronize();
-    fastest = std::min(fastest, watch.seconds());
+  constexpr double kLongEnough = 0.01;
+  constexpr int64_t kLargestSide = 8192;
+  for (int64_t side = 128;; side *= 2) {
+    const Tensor matrix = at::ones({side, side}, options());
+    double fastest = std::numeric_limits<double>::infinity();
+    for (int trial = 0; trial < 4; ++trial) {
+      const Stopwatch watch;
+      const Tensor product = matrix.mm(matrix);
+      synchronize();
+      fastest = std::min(fastest, watch.seconds());
+    }
+    if (fastest >= kLongEnough || side == kLargestSide) return ratio(2 * side * side * side, fastest);
   }
-  return ratio(2 * side * side * side, fastest);
 }
 
 BackendScope::BackendScope(std::unique_ptr<Backend> backend) : backend_(std::move(backend)) {
@@ -44,8 +49,9 @@ BackendScope::BackendScope(std::unique_ptr<Backend> backend) : backend_(std::mov
 }
 
 BackendScope::~BackendScope() {
-  backend_->release_cached_memory();
   active_backend = nullptr;
+  // After a device error this would throw again, and hide the first one.
+  if (std::uncaught_exceptions() == 0) backend_->release_cached_memory();
 }
 
 Backend& backend() {

@@ -11,7 +11,6 @@ namespace onefold {
 struct DeviceTuning {
   int64_t kv_block_tokens;
   int64_t batch_tokens;  // more tokens in one forward pass gain nothing
-  int64_t matmul_side;   // a square product this large reaches the device's full rate
 };
 
 // All that the engine knows about the device that it runs on.

@@ -88,9 +88,15 @@ Round::Step Round::step(int64_t index) const {
   Step step;
   for (const Experience& experience :
        std::span(experiences_).subspan(index * rules_.samples_per_step, rules_.samples_per_step)) {
-    if (!is_trained(experience.trajectory)) continue;
-    step.experiences.push_back(&experience);
-    step.samples.push_back(sample_of(experience.trajectory));
+    if (is_trained(experience.trajectory)) step.experiences.push_back(&experience);
+  }
+  const auto has_gradient = [&](const Experience* experience) {
+    return !rules_.advantage_only || experience->trajectory.advantage != 0;
+  };
+  std::ranges::stable_partition(step.experiences, has_gradient);
+  for (const Experience* experience : step.experiences) {
+    step.samples.push_back(sample_of(experience->trajectory));
+    step.samples.back().has_gradient = has_gradient(experience);
   }
   return step;
 }

@@ -19,6 +19,7 @@ class Round {
   struct Rules {
     int64_t samples_per_step = 0;
     bool mask_truncated = false;
+    bool advantage_only = false;  // the loss has no other term, so an advantage of 0 gives no gradient
   };
 
   Round(std::vector<Trajectory> trajectories, Json metrics, const Rules& rules);

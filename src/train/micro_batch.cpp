@@ -41,7 +41,7 @@ std::vector<Samples> split_into_micro_batches(Samples samples, const MicroBatchL
     size_t size = 1;
     int64_t tokens = std::ssize(samples[0].tokens);
     int64_t packs = 1;
-    for (; size < samples.size(); ++size) {
+    for (; size < samples.size() && samples[size].has_gradient == samples[0].has_gradient; ++size) {
       tokens += std::ssize(samples[size].tokens);
       packs += samples[size].continues_pack ? 0 : 1;
       if (tokens > limit.tokens || packs > limit.samples.value_or(packs)) break;

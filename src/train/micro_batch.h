@@ -15,7 +15,7 @@ struct MicroBatchLimit {
   std::optional<int64_t> samples;
 };
 
-// Consecutive ranges that cover `samples`.
+// Consecutive ranges that cover `samples`. None mixes samples with and without a gradient.
 std::vector<Samples> split_into_micro_batches(Samples samples, const MicroBatchLimit& limit);
 
 // Samples laid out for one differentiable forward pass. Where a sample starts like the one before it, as the

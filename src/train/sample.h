@@ -16,6 +16,7 @@ struct Sample {
   std::span<const uint8_t> is_target;  // a flag a token
   std::span<const float> cutoffs;      // one a target, from top-p or top-k sampling; or none
   bool continues_pack = false;         // counts as one sample with the sample before it
+  bool has_gradient = true;            // false where it is known to be zero, which saves the backward pass
 };
 
 using Samples = std::span<const Sample>;

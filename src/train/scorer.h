@@ -6,7 +6,11 @@
 
 namespace onefold {
 
-// The scores of every target of `samples`, in order, with no gradient and no dropout.
+// The scores of every target, in order, with no gradient.
+ops::TokenScores score_micro_batch(const Decoder& model, MicroBatch& micro, const ScoreRequest& request,
+                                   const ForwardOptions& options = {});
+
+// The same over as many passes as it takes, with no dropout.
 // Every sample has a target.
 ops::TokenScores score_samples(const Decoder& model, Samples samples, const MicroBatchLimit& limit,
                                const ScoreRequest& request = {}, const ForwardOptions& options = {});

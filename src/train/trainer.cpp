@@ -5,6 +5,7 @@
 #include "base/stop_signal.h"
 #include "device/backend.h"
 #include "train/chunked_head.h"
+#include "train/scorer.h"
 
 namespace onefold {
 
@@ -22,9 +23,12 @@ StepResult Trainer::step(Samples samples, Objective& objective, double lr, Rando
     std::vector<RandomKey> dropout_keys(has_dropout ? part.size() : 0);
     for (RandomKey& key : dropout_keys) key = dropout_key / row++;
     MicroBatch micro(part, dropout_keys);
-    loss.add_(backpropagate(micro, objective, first_target));
+    const bool has_gradient = part.front().has_gradient;
+    loss.add_(has_gradient
+                  ? backpropagate(micro, objective, first_target)
+                  : objective.loss(score_micro_batch(model_, micro, objective.request()), first_target));
     first_target += micro.work().scored_tokens;
-    result.flops += flops_of(micro.work());
+    result.flops += flops_of(micro.work(), has_gradient);
   }
 
   result.gradient_norm = optimizer_.gradient_norm();
@@ -45,9 +49,10 @@ Tensor Trainer::backpropagate(MicroBatch& micro, Objective& objective, int64_t f
 }
 
 // The backward pass costs two products for each forward one, or one where the weight is frozen.
-double Trainer::flops_of(const ForwardWork& work) const {
-  return ((model_.head().trainable() ? 3 : 2) * product_flops(model_.spec(), work)) +
-         (3 * attention_flops(model_.spec(), work));
+double Trainer::flops_of(const ForwardWork& work, bool with_backward) const {
+  const double forward = product_flops(model_.spec(), work) + attention_flops(model_.spec(), work);
+  if (!with_backward) return forward;
+  return (3 * forward) - (model_.head().trainable() ? 0 : product_flops(model_.spec(), work));
 }
 
 }  // namespace onefold

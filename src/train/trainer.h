@@ -34,7 +34,7 @@ class Trainer {
 
  private:
   Tensor backpropagate(MicroBatch& micro, Objective& objective, int64_t first_target) const;
-  double flops_of(const ForwardWork& work) const;
+  double flops_of(const ForwardWork& work, bool with_backward) const;
 
   const Decoder& model_;
   TrainerConfig config_;

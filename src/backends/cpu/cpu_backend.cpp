@@ -39,8 +39,7 @@ void keep_freed_pages() {
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(DType dtype)
-      : Backend(at::kCPU, dtype, {.kv_block_tokens = 16, .batch_tokens = 2048, .matmul_side = 768},
-                choose_kernels(dtype)) {
+      : Backend(at::kCPU, dtype, {.kv_block_tokens = 16, .batch_tokens = 2048}, choose_kernels(dtype)) {
     keep_freed_pages();
   }
 

@@ -51,9 +51,12 @@ Card query_card() {
 // Its causal mask is aligned to the last key, as AttentionLayout's is.
 Tensor flash_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                        const AttentionLayout& layout) {
+  // Told that the longest query is 1, it regroups the heads and may split the keys, so that bits depend on
+  // the batch.
+  const int64_t longest_query = std::max<int64_t>(2, layout.queries.longest);
   return std::get<0>(at::_flash_attention_forward(
-      query, key, value, layout.queries.on_device, layout.keys.on_device, layout.queries.longest,
-      layout.keys.longest, /*dropout_p=*/0.0, /*is_causal=*/true, /*return_debug_mask=*/false,
+      query, key, value, layout.queries.on_device, layout.keys.on_device, longest_query, layout.keys.longest,
+      /*dropout_p=*/0.0, /*is_causal=*/true, /*return_debug_mask=*/false,
       std::optional<double>(ops::attention_scale(query))));
 }
 
@@ -79,8 +82,7 @@ Kernels choose_kernels(const Card& card, DType dtype, int64_t head_size) {
 class CudaBackend final : public Backend {
  public:
   CudaBackend(const Card& card, DType dtype, int64_t head_size)
-      : Backend({at::kCUDA, kIndex}, dtype,
-                {.kv_block_tokens = 128, .batch_tokens = 16384, .matmul_side = 8192},
+      : Backend({at::kCUDA, kIndex}, dtype, {.kv_block_tokens = 128, .batch_tokens = 16384},
                 choose_kernels(card, dtype, head_size)),
         card_(card) {
     at::globalContext().lazyInitDevice(at::kCUDA);

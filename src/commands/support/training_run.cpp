@@ -104,6 +104,7 @@ void TrainingRun::train(Job& job) {
   memory_.report();
   if (const auto& checkpoint = folder_.resumed()) restore(job, *checkpoint);
   folder_.begin(options_.values(), steps_done_);
+  prune();  // in case the run was killed between saving and pruning
   const int64_t exit_step = settings_.output.exit_step.value_or(0);
   const int64_t last_step =
       exit_step > steps_done_ ? std::min(exit_step, plan_.total_steps) : plan_.total_steps;
@@ -242,8 +243,13 @@ void TrainingRun::save(const Job& job) {
                    });
   saved_step_ = steps_done_;
   since_save_ = {};
-  folder_.checkpoints().prune(output.checkpoints_to_keep, best_ ? std::optional(best_->step) : std::nullopt);
+  prune();
   host_.activity("");
+}
+
+void TrainingRun::prune() const {
+  folder_.checkpoints().prune(settings_.output.checkpoints_to_keep,
+                              best_ ? std::optional(best_->step) : std::nullopt);
 }
 
 void TrainingRun::export_result() const {

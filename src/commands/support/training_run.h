@@ -63,6 +63,7 @@ class TrainingRun {
   void take_step(Job& job);
   bool is_best(const Json& metrics);
   void save(const Job& job);
+  void prune() const;
   void export_result() const;
 
   TrainingOptions& settings_;
