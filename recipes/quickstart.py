@@ -1,0 +1,118 @@
+"""Post-trains a model on arithmetic word problems: SFT, then GRPO, with held-out accuracy after each."""
+
+import argparse
+import json
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import arithmetic
+import onefold
+
+RECIPES = Path(__file__).parent
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SYSTEM = 'Solve it. End with "Answer:" and the number.'
+
+
+def post_train(
+    recipe: Path, folder: Path, model: str | Path, seed: int, system: str, random_init: bool
+) -> list[float]:
+    """Returns the accuracy before, after SFT and after GRPO. Run again, it resumes."""
+    common: dict[str, Any] = {"seed": seed, "system": system}
+
+    def accuracy(stage: str, **model_options: Any) -> float:
+        print(f"\n== held-out accuracy {stage}", file=sys.stderr)
+        answers = onefold.generate(
+            config=recipe / "generate.yaml",
+            prompt_data=folder / "data/test.jsonl",
+            output=folder / f"answers-{stage.replace(' ', '-').lower()}.jsonl",
+            **common,
+            **model_options,
+        )
+        share = statistics.fmean(answer["reward"] for answer in answers)
+        print(f"{share:.1%} of {len(answers)} right", file=sys.stderr)
+        return share
+
+    before = accuracy("before", model=model, random_init=random_init)
+
+    print("\n== SFT", file=sys.stderr)
+    tuned = onefold.sft(
+        config=recipe / "sft.yaml",
+        model=model,
+        random_init=random_init,
+        dataset=folder / "data/sft.jsonl",
+        output_dir=folder / "sft",
+        resume=(folder / "sft").exists(),
+        **common,
+    )["final"]
+    after_sft = accuracy("after SFT", model=tuned)
+
+    print("\n== GRPO", file=sys.stderr)
+    improved = onefold.grpo(
+        config=recipe / "grpo.yaml",
+        model=tuned,
+        prompt_data=folder / "data/grpo.jsonl",
+        output_dir=folder / "grpo",
+        resume=(folder / "grpo").exists(),
+        **common,
+    )["final"]
+    return [before, after_sft, accuracy("after GRPO", model=improved)]
+
+
+def run_smollm2(folder: Path, seed: int) -> list[float]:
+    arithmetic.write_data(
+        folder / "data", demonstrations=160, prompts=1000, held_out=200, largest=12, seed=seed
+    )
+    return post_train(RECIPES / "smollm2", folder, SMOLLM2, seed, SYSTEM, random_init=False)
+
+
+def run_tiny(folder: Path, seed: int) -> list[float]:
+    arithmetic.write_data(
+        folder / "data", demonstrations=1500, prompts=2400, held_out=400, largest=6, seed=seed
+    )
+    config = json.loads((RECIPES / "tiny/config.json").read_text())
+    config["vocab_size"] = arithmetic.write_tokenizer(folder / "model", largest=6)
+    (folder / "model/config.json").write_text(json.dumps(config))
+    return post_train(RECIPES / "tiny", folder, folder / "model", seed, system="", random_init=True)
+
+
+def smollm2_is_available() -> bool:
+    from onefold.hub import download
+
+    try:
+        download(SMOLLM2, with_weights=True)
+    except onefold.RefusedError as error:
+        print(f"{SMOLLM2}: {error}.\nRunning the offline recipe instead.", file=sys.stderr)
+        return False
+    return True
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--offline", action="store_true", help="train a tiny model from random weights")
+    parser.add_argument("--seed", type=int, default=42)
+    parser.add_argument("--output-dir", type=Path, help="default: runs/quickstart or runs/quickstart-offline")
+    args = parser.parse_args()
+
+    offline = args.offline or not smollm2_is_available()
+    folder = args.output_dir or Path("runs/quickstart-offline" if offline else "runs/quickstart")
+    start = time.monotonic()
+    accuracies = (run_tiny if offline else run_smollm2)(folder, args.seed)
+    name = "a tiny model from random weights (offline recipe)" if offline else SMOLLM2
+    print(f"\nHeld-out accuracy of {name}")
+    for stage, accuracy in zip(["before", "after SFT", "after GRPO"], accuracies, strict=True):
+        print(f"  {stage:<12}{accuracy:6.1%}")
+    print(
+        f"That took {(time.monotonic() - start) / 60:.1f} minutes. The model is in {folder / 'grpo/final'}."
+    )
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except onefold.OnefoldError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("stopped; run it again to resume")

@@ -1,0 +1,3 @@
+rm-type: math
+rollout-temperature: 0
+rollout-max-response-len: 10
