@@ -43,7 +43,8 @@ def reward_file(tmp_path):
     """A reward that varies within every group, and is neither 0 nor 1."""
     path = tmp_path / "reward.py"
     path.write_text(
-        "def varied(completions, completion_ids):\n    return [sum(ids) % 97 / 31 for ids in completion_ids]\n"
+        "def varied(completions, completion_ids):\n"
+        "    return [sum(ids) % 97 / 31 for ids in completion_ids]\n"
     )
     return f"{path}:varied"
 

@@ -4,9 +4,9 @@ import itertools
 import json
 
 import pytest
-from helpers import DATA, FAMILIES, TEMPLATES, edit_json, load_tokenizer, write_rows
 
 import onefold
+from helpers import DATA, FAMILIES, TEMPLATES, edit_json, load_tokenizer, write_rows
 
 
 def turns(*texts):

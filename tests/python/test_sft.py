@@ -6,6 +6,9 @@ import math
 import peft
 import pytest
 import torch
+from safetensors.torch import save_file
+
+import onefold
 from helpers import (
     DATA,
     FAMILIES,
@@ -21,9 +24,6 @@ from helpers import (
     weights_of,
     write_rows,
 )
-from safetensors.torch import save_file
-
-import onefold
 
 ROWS = ragged_rows([2, 40, 600, 13, 77, 5, 130])
 # A large epsilon, or Adam would turn the rounding noise in a near-zero gradient into a whole step.
