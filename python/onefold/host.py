@@ -1,6 +1,7 @@
 """What the engine asks of Python. src/commands/host.h describes each method; JSON crosses as text."""
 
 import json
+import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -32,7 +33,7 @@ class Host(Console, Tracking):
         with self._open:
             self._open.callback(self.end_progress)
             self._open.callback(self.end_tracking)
-            engine.run(arguments, self)
+            engine.run([os.fsencode(argument) for argument in arguments], self)
 
     def download(self, repository: str, with_weights: bool) -> Path:
         return download(repository, with_weights)
@@ -47,7 +48,7 @@ class Host(Console, Tracking):
     def read_yaml(self, path: Path) -> str:
         try:
             return json.dumps(yaml.safe_load(path.read_bytes()), default=str, allow_nan=False)
-        except (OSError, ValueError, yaml.YAMLError) as error:
+        except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
             raise RefusedError(f"cannot read --config {path}: {' '.join(str(error).split())}") from None
 
     def to_yaml(self, value: str) -> str:

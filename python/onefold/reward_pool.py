@@ -27,6 +27,10 @@ _SECONDS_TO_LOAD = 300
 _HOPELESS_TIMEOUTS = 16
 
 
+# A file in the working directory must not stand in for a module that the worker needs.
+_WORKER_PROGRAM = "import sys; del sys.path[0]; from onefold.reward_worker import main; main()"
+
+
 class _CallError(Exception):
     pass
 
@@ -42,7 +46,7 @@ class _Worker:
             # In a process group of its own, Ctrl-C does not reach it, and its children die with it.
             # What it prints goes to standard error.
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "onefold.reward_worker", str(theirs.fileno())],
+                [sys.executable, "-c", _WORKER_PROGRAM, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,
@@ -156,7 +160,9 @@ class RewardPool:
         except _CallError as error:
             if len(batch) > 1:
                 # One at a time, so that a sample does not take its group down with it.
-                return [verdict for sample in batch for verdict in self._score_batch([sample])]
+                verdicts = [verdict for sample in batch for verdict in self._score_batch([sample])]
+                found_the_cause = any(failure for _, failure in verdicts)
+                return verdicts if found_the_cause else [(None, str(error))] * len(batch)
             self._timeouts += isinstance(error, _TimeLimitError)
             return [(None, str(error))]
         self._any_success = True

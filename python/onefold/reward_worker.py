@@ -25,6 +25,7 @@ def _load(source: str, pickled: bytes | None) -> Any:
     location, _, name = source.rpartition(":")
     spec = importlib.util.spec_from_file_location("onefold_user_reward", location)
     if spec is None or spec.loader is None:
+        sys.path.append(str(Path.cwd()))
         return getattr(importlib.import_module(location), name)
     sys.path.insert(0, str(Path(location).resolve().parent))
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -58,7 +59,3 @@ def main() -> None:
             reply = {"error": _describe(error)}
         sys.stdout.flush()
         channel.sendall(json.dumps(reply).encode() + b"\n")
-
-
-if __name__ == "__main__":
-    main()

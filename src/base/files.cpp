@@ -107,7 +107,7 @@ void File::sync() {
 }
 
 // Some network file systems have no locks. That is no reason to refuse a run.
-bool File::try_lock() { return ::flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK; }
+bool File::try_lock() const { return ::flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK; }
 
 std::string read_file(const fs::path& path) {
   std::string contents;

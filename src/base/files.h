@@ -28,7 +28,7 @@ class File {
   void write(std::string_view bytes);
   void sync();
   // False if another process holds the lock. The lock ends with this object or this process.
-  bool try_lock();
+  bool try_lock() const;
 
  private:
   fs::path path_;

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-struct XXH3_state_s;
+struct XXH3_state_s;  // NOLINT(readability-identifier-naming)
 
 namespace onefold {
 

@@ -20,7 +20,7 @@ Json read_json_object(const fs::path& path) {
 }
 
 void write_json(const fs::path& path, const Json& value) {
-  File(path, File::Mode::kCreate).write(value.dump(2) + "\n");
+  File(path, File::Mode::kCreate).write(value.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
 }
 
 std::string to_text(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }

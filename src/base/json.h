@@ -27,7 +27,7 @@ std::string to_plain_text(const Json& value);
 const Json& member(const Json& object, const std::string& key);
 
 template <typename T>
-T member_or(const Json& object, const std::string& key, T fallback) {
+T member_or(const Json& object, const std::string& key, const T& fallback) {
   const Json& value = member(object, key);
   return value.is_null() ? fallback : value.get<T>();
 }

@@ -16,7 +16,7 @@ struct ExportOptions {
         .names_a_path();
     options.add("adapter", model.adapter, "A PEFT adapter, to be merged into --model").names_a_path();
     options.section("Result");
-    options.add("output-dir", output, "A new or empty folder").required();
+    options.add("output-dir", output, "A new or empty folder").required().names_a_path();
     options.add("merge-lora", merge, "From a LoRA checkpoint, write the merged model instead of the adapter");
     options.add("dtype", dtype, "auto is the dtype that it trained in").one_of(dtype_choices());
   }

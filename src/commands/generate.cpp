@@ -11,7 +11,7 @@ struct GenerateOptions {
   void declare(Options& options) {
     model.declare(options);
     rollout.declare(options);
-    options.add("output", output, "A JSON line a sample (default: standard output)");
+    options.add("output", output, "A JSON line a sample (default: standard output)").names_a_path();
     reward.declare(options);
     text.declare(options);
     device.declare(options);
@@ -45,7 +45,7 @@ void run_generate(const Arguments& arguments, Host& host) {
   const int64_t batch_size = settings.rollout.batch_size =
       std::min(settings.rollout.batch_size, std::ssize(prompts));
   MemoryPlan memory(source.spec(), source.adapter_spec(), Trainable::kNothing, /*with_reference=*/false);
-  const SchedulerLimits limits = settings.rollout.settle(memory, longest_of(prompts), config);
+  const SchedulerLimits limits = settings.rollout.settle(source.spec(), memory, longest_of(prompts), config);
   memory.report();
   const auto model = source.load_frozen();
   RowOutput output(settings.output, settings.rollout.prompt_data, host);
@@ -59,10 +59,13 @@ void run_generate(const Arguments& arguments, Host& host) {
   const Stopwatch watch;
   const std::vector<Draw> draws = draw_each(prompts, RandomKey(settings.model.seed) / "generate");
   int64_t tokens = 0;
+  RewardTally tally;
   while (groups.size() < draws.size()) {
     const auto batch =
         std::span(draws).subspan(groups.size(), std::min(batch_size, std::ssize(draws) - std::ssize(groups)));
-    for (AnswerGroup& group : worker.run(batch, config, /*weight_version=*/0).groups) {
+    Rollout rollout = worker.run(batch, config, /*weight_version=*/0);
+    tally.add(rollout.tally);
+    for (AnswerGroup& group : rollout.groups) {
       for (const Trajectory& trajectory : group) {
         output.write(sample_line(trajectory, prompts[groups.size()]));
         tokens += trajectory.response_length();
@@ -74,6 +77,7 @@ void run_generate(const Arguments& arguments, Host& host) {
        ratio(tokens, watch.seconds()));
 
   if (rewards.empty()) return;
+  tally.report_failures();
   // Standard output stays valid JSON Lines where the samples went there.
   const std::string summary = evaluation_text(evaluation_of(groups));
   if (settings.output.empty()) {

@@ -7,7 +7,7 @@
 namespace onefold {
 namespace {
 
-// The row, as a reward sees a sample.
+// The row, as a reward sees a sample. A saved rollout brings the data's own "row".
 Json sample_of(const Json& row, int64_t index, const std::string& label_key, bool needs_label) {
   if (member(row, "response").is_null()) refuse(R"(the row has no "response", only {})", key_list(row));
   Json columns = row;
@@ -25,7 +25,9 @@ Json sample_of(const Json& row, int64_t index, const std::string& label_key, boo
               {"prompt_ids", Json::array()},
               {"finish_reason", "stop"}};
   sample.update(row);
-  sample.update({{"response", to_plain_text(row["response"])}, {"label", label}, {"row", columns}});
+  sample.update({{"response", to_plain_text(row["response"])},
+                 {"label", label},
+                 {"row", member(row, "row").is_object() ? row["row"] : columns}});
   return sample;
 }
 
@@ -38,7 +40,7 @@ void run_grade(const Arguments& arguments, Host& host) {
   Options options("grade", "--rm-type math --input runs/grpo/rollouts/round-000001.jsonl");
   options.section("Data");
   options.add("input", inputs, R"(Files of rows with "response" and "label")").required().names_a_path();
-  options.add("output", output_path, "A JSON line a row (default: standard output)");
+  options.add("output", output_path, "A JSON line a row (default: standard output)").names_a_path();
   reward.declare(options);
   options.parse(arguments, host);
 
@@ -52,7 +54,9 @@ void run_grade(const Arguments& arguments, Host& host) {
   RowOutput output(output_path, inputs, host);
   const std::vector<Rewarded> results = rewards.score(samples);
   Mean mean;
+  RewardTally tally;
   for (const Rewarded& result : results) {
+    tally.add(result);
     Json line{
         {"reward", or_null(result.reward)}, {"answer", or_null(result.answer)}, {"rewards", result.by_name}};
     if (result.reward) {
@@ -62,7 +66,7 @@ void run_grade(const Arguments& arguments, Host& host) {
     }
     output.write(line);
   }
-  report_failures(results);
+  tally.report_failures();
   note("mean reward {:.4f} over {}", mean.value(), counted(std::ssize(results), "row"));
 }
 

@@ -54,17 +54,33 @@ class GrpoJob final : public Job {
   }
 
   Json state() const override {
-    return {{"version", version_}, {"next_draw", next_draw_}, {"round", round_ ? round_->to_json() : Json()}};
+    return {{"version", version_},
+            {"next_draw", next_draw_},
+            {"terms", round_terms()},
+            {"round", round_ ? round_->to_json() : Json()}};
   }
 
   void restore(const Json& state) override {
     version_ = state.at("version");
     next_draw_ = state.at("next_draw");
-    if (!state.at("round").is_null())
-      round_ = std::make_unique<Round>(Round::from_json(state["round"], settings_.round_rules()));
+    if (state.at("round").is_null()) return;
+    if (state.at("terms") != round_terms()) {
+      refuse(
+          "--resume: the run stopped within a round that was measured with {}; restore those options until "
+          "it ends, after step {}",
+          to_text(state["terms"]), (version_ + 1) * settings_.steps_per_round());
+    }
+    round_ = std::make_unique<Round>(Round::from_json(state["round"], settings_.round_rules()));
   }
 
  private:
+  // What a round's old and reference log-probs depend on.
+  Json round_terms() const {
+    return {{"rollout_temperature", settings_.loss.temperature},
+            {"mask_truncated", settings_.mask_truncated},
+            {"with_kl", parts_.reference != nullptr}};
+  }
+
   // Changes the job's state only once nothing can interrupt it any more. Returns the seconds spent sampling.
   double start_round(int64_t number) {
     const Stopwatch watch;
@@ -89,9 +105,11 @@ class GrpoJob final : public Job {
     for (const AnswerGroup& group : groups.first(
              settings_.save_rollouts ? groups.size() : std::min(std::ssize(groups), kGroupsSavedByDefault))) {
       for (const Trajectory& trajectory : group) {
-        Json line = sample_line(trajectory, parts_.collector.prompt_of(trajectory.group));
+        const Prompt& prompt = parts_.collector.prompt_of(trajectory.group);
+        Json line = sample_line(trajectory, prompt);
         line["advantage"] = trajectory.advantage;
         line["versions"] = trajectory.versions;
+        line["row"] = prompt.row;
         lines += to_text(line) + "\n";
       }
     }
@@ -160,7 +178,7 @@ void run_grpo(const Arguments& arguments, Host& host) {
   TrainingRun run(training, options, folder, source, plan_run(settings, prompts, evaluation), host);
   run.reuse_size("kv_pool_tokens", settings.rollout.kv_pool_tokens);
   const SchedulerLimits limits = settings.rollout.settle(
-      run.memory(), std::max(longest_of(prompts), evaluation.longest_prompt()),
+      source.spec(), run.memory(), std::max(longest_of(prompts), evaluation.longest_prompt()),
       std::ranges::max(collection.rollout, evaluation.config(), {}, &RolloutConfig::max_new_tokens));
   const RolloutWorker worker(run.model(), encoder, rewards, limits, [&](int64_t done, int64_t all) {
     host.activity(done < all ? formatted("sampling {}/{}", done, all) : "");

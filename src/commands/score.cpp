@@ -15,7 +15,7 @@ struct ScoreOptions {
     model.declare(options);
     options.section("Data");
     options.add("dataset", datasets, "Files or folders of rows, as for sft").required().names_a_path();
-    options.add("output", output, "A JSON line a row (default: standard output)");
+    options.add("output", output, "A JSON line a row (default: standard output)").names_a_path();
     options.add("temperature", temperature, "Divides the logits").alias("rollout-temperature").above(0);
     text.declare(options);
     batch.declare(options);
@@ -41,6 +41,9 @@ void score_rows(std::span<Example> examples, const Decoder& model, const MicroBa
   const auto logprobs = samples.empty()
                             ? std::vector<float>()
                             : to_vector<float>(score_samples(model, samples, limit, {temperature}).logprobs);
+  if (std::ranges::any_of(logprobs, [](float logprob) { return std::isnan(logprob); })) {
+    fail("the model's logits are not finite; check its weights");
+  }
   auto next = logprobs.begin();
   for (const Example& example : examples) {
     const auto end = next + std::max<int64_t>(0, example.length() - 1);

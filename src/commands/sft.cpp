@@ -70,7 +70,7 @@ std::vector<Row> hold_out(std::vector<Row>& rows, double share, int64_t seed) {
   return held;
 }
 
-SftData load_data(SftOptions& settings, const Encoder& encoder) {
+SftData load_data(SftOptions& settings, const ModelSpec& spec, const Encoder& encoder) {
   const bool validates = settings.split_ratio > 0 || !settings.validation_sets.empty();
   if (settings.split_ratio > 0 && !settings.validation_sets.empty())
     refuse("--val-dataset and --split-dataset-ratio are alternatives; drop one");
@@ -90,8 +90,9 @@ SftData load_data(SftOptions& settings, const Encoder& encoder) {
   const int64_t max_length = settings.max_length.value_or(kDefaultMaxLength);
   settings.max_length = max_length;
 
-  std::vector<int64_t> lengths;
-  for (const Example& example : data.training) lengths.push_back(example.length());
+  std::vector<int64_t> lengths(data.training.size());
+  std::ranges::transform(data.training, lengths.begin(), &Example::length);
+  warn_beyond_context(spec, std::ranges::max(lengths));
   data.packs = pack_by_best_fit(lengths, settings.packing ? max_length : 0);
   data.longest_pack = settings.packing ? max_length : std::ranges::max(lengths);
   note("data     {}{}, {} tokens{}", counted(std::ssize(lengths), "row"),
@@ -124,6 +125,7 @@ class SftJob final : public Job {
   Json evaluate() override {
     if (data_.validation.empty()) return Json::object();
     std::vector<Sample> samples;
+    samples.reserve(data_.validation.size());
     for (const Example& example : data_.validation) samples.push_back({example.tokens, example.is_target});
     const double loss = -score_samples(run_.model(), samples, run_.limit()).logprobs.mean().item<double>();
     note("eval/loss {:.4f}", loss);
@@ -138,6 +140,8 @@ class SftJob final : public Job {
 };
 
 RunPlan plan_run(const SftOptions& settings, const SftData& data) {
+  if (settings.steps && settings.epochs != 1)
+    warn("--num-train-epochs has no effect, since --train-iters is set");
   const int64_t steps_per_epoch = ceil_div(std::ssize(data.packs), settings.batch_size);
   RunPlan plan{.total_steps = settings.steps.value_or(
                    std::max<int64_t>(1, share_rounded_up(settings.epochs, steps_per_epoch))),
@@ -163,7 +167,7 @@ void run_sft(const Arguments& arguments, Host& host) {
   RunFolder folder(training.output, host);
   ModelSource source(training.model, host);
   const BackendScope device = training.device.open(source.spec());
-  const SftData data = load_data(settings, source.make_encoder(training.text));
+  const SftData data = load_data(settings, source.spec(), source.make_encoder(training.text));
   TrainingRun run(training, options, folder, source, plan_run(settings, data), host);
   SftJob job(settings, data, run);
   run.train(job);

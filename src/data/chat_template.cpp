@@ -88,6 +88,7 @@ ChatTemplate::Markers ChatTemplate::learn_markers(const Json& row_variables) con
   if (trimmed(opening.substr(user_end)).empty()) user_end = 0;
 
   std::vector<std::string> specials;
+  specials.reserve(special_tokens_.size());
   for (const auto& token : special_tokens_) specials.push_back(token.first);
   const std::string_view closing = after(whole, "PROBE_4");
   return {std::string(opening.substr(user_end)), prompted.substr(user_end),

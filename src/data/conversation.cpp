@@ -1,5 +1,7 @@
 #include "data/conversation.h"
 
+#include <algorithm>
+#include <array>
 #include <map>
 
 #include "base/error.h"
@@ -85,8 +87,9 @@ Conversation::Conversation(const Json& row) {
   if (const Json& given = member(row, "chat_template_kwargs"); given.is_object()) template_variables = given;
   if (Json tools = unwrapped(member(row, "tools"), R"("tools")"); !tools.empty())
     template_variables["tools"] = tools;
-  if (const Json& system = member(row, "system"); !system.is_null() && system != "")
+  if (const Json& system = member(row, "system"); !system.is_null() && !to_plain_text(system).empty())
     add(row, "system", "system");
+  if (!member(row, "messages").is_null() || !member(row, "conversations").is_null()) return;
   for (const Json& exchange : member(row, "history")) {
     if (!exchange.is_array() || exchange.size() != 2)
       refuse(R"("history" must be a list of [query, response] pairs)");
@@ -136,6 +139,9 @@ void Conversation::keep_first(size_t turns) {
 
 std::optional<Conversation> conversation_of(const Json& row) {
   const auto has = [&](const char* key) { return !member(row, key).is_null(); };
+  if (std::ranges::none_of(
+          std::array{"messages", "conversations", "instruction", "query", "prompt", "question"}, has))
+    return std::nullopt;
   Conversation conversation(row);
   for (const char* key : {"messages", "conversations"}) {
     if (!has(key)) continue;

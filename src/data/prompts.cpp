@@ -62,7 +62,9 @@ Prompt encode_prompt(const Json& row, const Encoder& encoder, const PromptRules&
 }  // namespace
 
 const Json& label_of(const Json& row, const std::string& key) {
-  return at_path(row, key.empty() ? detect_key(row, kLabelKeys) : key);
+  if (!key.empty()) return at_path(row, key);
+  // A null "label" is a missing label, and no reason to take another column.
+  return at_path(row, row.contains("label") ? "label" : detect_key(row, kLabelKeys));
 }
 
 std::vector<Prompt> encode_prompts(const std::vector<Row>& rows, const Encoder& encoder,

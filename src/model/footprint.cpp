@@ -24,7 +24,7 @@ int64_t kv_bytes_per_token(const ModelSpec& spec, int64_t element_size) {
 }
 
 int64_t activation_bytes_per_token(const ModelSpec& spec, int64_t element_size, Activations activations) {
-  const int64_t norms = 2 * 3 * spec.hidden;  // input, normalised, output
+  const int64_t norms = spec.hidden * 2 * 3;  // input, normalised, output
   const int64_t head_norms = spec.query_key_norm ? 2 * (query_width(spec) + kv_width(spec)) : 0;
   const int64_t attention = 2 * (query_width(spec) + kv_width(spec));
   const int64_t block = norms + head_norms + attention + (3 * spec.feed_forward);

@@ -42,8 +42,9 @@ std::multiset<std::string> words_of(std::string_view text) {
   std::erase_if(plain, [](unsigned char symbol) { return std::ispunct(symbol) != 0; });
   std::multiset<std::string> words;
   std::istringstream stream(plain);
-  for (std::string word; stream >> word;) {
-    if (word != "a" && word != "an" && word != "the") words.insert(word);
+  for (std::string word; stream >> word;) words.insert(word);
+  if (words.size() > 1) {  // alone, "A" is an answer
+    for (const char* article : {"a", "an", "the"}) words.erase(article);
   }
   return words;
 }

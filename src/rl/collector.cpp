@@ -50,11 +50,12 @@ Collected Collector::collect(int64_t round, int64_t first_draw) {
   Collected collected{.next_draw = first_draw};
   const auto missing = [&] { return config_.groups - std::ssize(collected.groups); };
   std::vector<AnswerGroup> filtered;
-  Mean unanswered;
+  RewardTally tally;
   Mean unfiltered_reward;
   for (int64_t tries = 0; missing() > 0 && tries < std::max<int64_t>(1, config_.dynamic_tries); ++tries) {
     Rollout batch = sample_batch(round, collected.next_draw);
-    unanswered.add(ratio(batch.unanswered, config_.groups * config_.rollout.answers));
+    batch.tally.report_failures();
+    tally.add(batch.tally);
     unfiltered_reward.add(evaluation_of(batch.groups)["reward"].get<double>());
     for (AnswerGroup& group : batch.groups) {
       if (missing() == 0) break;  // the prompts that are left open the next round
@@ -69,7 +70,7 @@ Collected Collector::collect(int64_t round, int64_t first_draw) {
   }
 
   collected.metrics = metrics_of(collected.groups, round);
-  collected.metrics["rollout/no_answer_ratio"] = unanswered.value();
+  collected.metrics["rollout/no_answer_ratio"] = tally.unanswered_share();
   if (dynamic) {
     collected.metrics["rollout/filtered_groups"] = collected.next_draw - first_draw - config_.groups;
     collected.metrics["rollout/unfiltered_reward"] = unfiltered_reward.value();

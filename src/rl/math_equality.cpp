@@ -15,8 +15,7 @@ constexpr size_t kLongestNormalized = 1000;
 using Respelling = std::pair<std::string_view, std::string_view>;
 constexpr auto kRespellings = std::to_array<Respelling>({{"\\dfrac", "\\frac"},
                                                          {"\\tfrac", "\\frac"},
-                                                         {"\\left", ""},
-                                                         {"\\right", ""},
+
                                                          {"\\displaystyle", ""},
                                                          {"\\!", ""},
                                                          {"\\,", ""},
@@ -40,6 +39,8 @@ constexpr std::array<std::string_view, 6> kWrappers{"\\text{",   "\\textbf{", "\
 
 bool is_digit(char symbol) { return symbol >= '0' && symbol <= '9'; }
 
+bool is_letter(char symbol) { return std::isalpha(static_cast<unsigned char>(symbol)) != 0; }
+
 void unwrap(std::string& text, std::string_view wrapper) {
   for (size_t at = text.find(wrapper); at != std::string::npos; at = text.find(wrapper, at)) {
     text.erase(at, wrapper.size());
@@ -48,6 +49,13 @@ void unwrap(std::string& text, std::string_view wrapper) {
       if (text[i] == '{') ++depth;
       if (text[i] == '}' && --depth == 0) text.erase(i, 1);
     }
+  }
+}
+
+// \left( loses its command; \leftarrow is another one.
+void remove_command(std::string& text, std::string_view command) {
+  for (size_t at = text.find(command); at != std::string::npos; at = text.find(command, at + 1)) {
+    if (!is_letter(text[at + command.size()])) text.erase(at, command.size());
   }
 }
 
@@ -68,14 +76,17 @@ std::string normalized(std::string_view answer) {
   std::string text(answer);
   for (const auto& [from, to] : kRespellings) text = replaced(text, from, to);
   for (const std::string_view wrapper : kWrappers) unwrap(text, wrapper);
+  remove_command(text, "\\left");
+  remove_command(text, "\\right");
   text = without_spaces(text);
-  // Bold type and a full stop.
-  text.erase(text.find_last_not_of(".*") + 1);
-  return text.erase(0, text.find_first_not_of('*'));
+  text = replaced(text, "**.", ".");
+  text.erase(text.find_last_not_of('*') + 1).erase(0, text.find_first_not_of('*'));  // bold type
+  if (text.ends_with('.') && !text.ends_with("..")) text.pop_back();
+  return text;
 }
 
 bool names_a_variable(std::string_view text) {
-  return text.size() > 2 && text[1] == '=' && std::isalpha(static_cast<unsigned char>(text[0])) != 0;
+  return text.size() > 2 && text[1] == '=' && is_letter(text[0]);
 }
 
 }  // namespace
@@ -88,7 +99,9 @@ bool same_math_answer(std::string_view left, std::string_view right) {
   if (names_a_variable(first) != names_a_variable(second))
     (names_a_variable(first) ? first : second).erase(0, 2);
   if (first.empty() || second.empty()) return false;
-  const auto number = ExactNumber::parse(first);
+  const bool is_list =
+      left.find(", ") != std::string_view::npos || right.find(", ") != std::string_view::npos;
+  const auto number = is_list ? std::nullopt : ExactNumber::parse(first);
   return first == second || (number && number == ExactNumber::parse(second));
 }
 

@@ -8,6 +8,28 @@
 #include "rl/builtin_rewards.h"
 
 namespace onefold {
+namespace {
+
+// Also notes in `result` which answer was found.
+Verdict grade_builtin(const std::string& name, const Json& sample, Rewarded& result) {
+  Grade graded = grade(name, sample["response"].get<std::string>(), sample["label"]);
+  if (!result.answer) result.answer = std::move(graded.answer);
+  result.unanswered = !result.answer;
+  return {graded.reward};
+}
+
+void add_verdict(Rewarded& result, const std::string& name, double weight, const Verdict& verdict) {
+  if (!verdict.reward) {
+    if (!verdict.failure.empty()) result.failure = name + ": " + verdict.failure;
+  } else if (!std::isfinite(*verdict.reward)) {
+    result.failure = formatted("{}: it returned {}", name, *verdict.reward);
+  } else {
+    result.by_name[name] = *verdict.reward;
+    result.reward = result.reward.value_or(0) + (weight * *verdict.reward);
+  }
+}
+
+}  // namespace
 
 void Rewards::add(const std::string& name, double weight, std::unique_ptr<RewardFunction> function) {
   const bool taken = function && std::ranges::find(entries_, name, &Entry::name) != entries_.end();
@@ -21,24 +43,11 @@ bool Rewards::has_builtin() const {
 
 std::vector<Rewarded> Rewards::score(const Json& samples) const {
   std::vector<Rewarded> results(samples.size());
-  for (const Entry& entry : entries_) {
-    std::vector<Verdict> verdicts =
-        entry.function ? entry.function->score(samples) : std::vector<Verdict>(samples.size());
+  for (const auto& [name, weight, function] : entries_) {
+    const std::vector<Verdict> verdicts = function ? function->score(samples) : std::vector<Verdict>();
     for (size_t i = 0; i < samples.size(); ++i) {
-      Rewarded& result = results[i];
-      auto& [reward, failure] = verdicts.at(i);
-      if (!entry.function) {
-        Grade graded = grade(entry.name, samples[i]["response"].get<std::string>(), samples[i]["label"]);
-        reward = graded.reward;
-        if (!result.answer) result.answer = std::move(graded.answer);
-      }
-      if (reward && !std::isfinite(*reward)) failure = formatted("it returned {}", *reward);
-      if (!failure.empty()) {
-        result.failure = entry.name + ": " + failure;
-      } else if (reward) {
-        result.by_name[entry.name] = *reward;
-        result.reward = result.reward.value_or(0) + (entry.weight * *reward);
-      }
+      add_verdict(results[i], name, weight,
+                  function ? verdicts.at(i) : grade_builtin(name, samples[i], results[i]));
     }
   }
   for (Rewarded& result : results) {
@@ -48,18 +57,28 @@ std::vector<Rewarded> Rewards::score(const Json& samples) const {
   return results;
 }
 
-void report_failures(const std::vector<Rewarded>& results) {
-  const auto failed = [](const Rewarded& result) { return !result.reward; };
-  const int64_t failures = std::ranges::count_if(results, failed);
-  if (failures == 0) return;
-  const std::string& first = std::ranges::find_if(results, failed)->failure;
-  if (failures == std::ssize(results)) {
+void RewardTally::add(const Rewarded& result) {
+  ++samples_;
+  if (result.unanswered) ++unanswered_;
+  if (!result.reward && failures_++ == 0) first_failure_ = result.failure;
+}
+
+void RewardTally::add(const RewardTally& other) {
+  if (failures_ == 0) first_failure_ = other.first_failure_;
+  samples_ += other.samples_;
+  unanswered_ += other.unanswered_;
+  failures_ += other.failures_;
+}
+
+void RewardTally::report_failures() const {
+  if (failures_ == 0) return;
+  if (failures_ == samples_) {
     throw RewardFailure(
         formatted("the reward failed on every one of {}, first in {}; fix the function, or raise "
                   "--reward-timeout if it is slow",
-                  counted(failures, "sample"), first));
+                  counted(samples_, "sample"), first_failure_));
   }
-  warn("the reward failed on {} of {} samples, first in {}", failures, results.size(), first);
+  warn("the reward failed on {} of {} samples, first in {}", failures_, samples_, first_failure_);
 }
 
 }  // namespace onefold

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/numbers.h"
 
 namespace onefold {
 
@@ -32,6 +33,7 @@ struct Rewarded {
   std::string failure;
   std::map<std::string, double> by_name;
   std::optional<std::string> answer;  // that the first built-in reward found
+  bool unanswered = false;            // a built-in reward looked for one in vain
 };
 
 // A run's rewards, summed by weight.
@@ -61,7 +63,20 @@ struct RewardFailure : Failure {
   using Failure::Failure;
 };
 
-// Warns of failed samples, and throws RewardFailure if there are no others.
-void report_failures(const std::vector<Rewarded>& results);
+class RewardTally {
+ public:
+  void add(const Rewarded& result);
+  void add(const RewardTally& other);
+
+  double unanswered_share() const { return ratio(unanswered_, samples_); }
+  // Warns of failed samples, and throws RewardFailure if there are no others.
+  void report_failures() const;
+
+ private:
+  int64_t samples_ = 0;
+  int64_t unanswered_ = 0;
+  int64_t failures_ = 0;
+  std::string first_failure_;
+};
 
 }  // namespace onefold

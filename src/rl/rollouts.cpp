@@ -55,15 +55,13 @@ void RolloutWorker::reward(std::span<const Draw> draws, Rollout& rollout) const 
     }
   }
   std::vector<Rewarded> results = rewards_.score(samples);
-  report_failures(results);
 
   auto result = results.begin();
   for (AnswerGroup& group : rollout.groups) {
     for (Trajectory& trajectory : group) {
       trajectory.raw_reward = result->reward;
       trajectory.rewards_by_name = std::move(result->by_name);
-      if (rewards_.has_builtin() && !result->answer) ++rollout.unanswered;
-      ++result;
+      rollout.tally.add(*result++);
     }
   }
 }

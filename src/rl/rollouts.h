@@ -23,7 +23,7 @@ struct Draw {
 
 struct Rollout {
   std::vector<AnswerGroup> groups;  // one a draw, in order
-  int64_t unanswered = 0;           // samples in which no built-in reward found an answer
+  RewardTally tally;
 };
 
 // Prompts in, decoded and rewarded answers out.
@@ -40,7 +40,7 @@ class RolloutWorker {
         limits_(limits),
         progress_(std::move(progress)) {}
 
-  // The KV pool exists only during the call. Fails if a reward failed on every sample.
+  // The KV pool exists only during the call.
   Rollout run(std::span<const Draw> draws, const RolloutConfig& config, int64_t weight_version) const;
 
  private:

@@ -12,8 +12,9 @@ constexpr int64_t kShortestSharedPrefix = 8;
 
 // The tokens whose output is needed: those before the last target.
 std::span<const TokenId> inputs_of(const Sample& sample) {
-  const auto last_target = std::find(sample.is_target.rbegin(), sample.is_target.rend(), 1);
-  return sample.tokens.first(sample.is_target.rend() - last_target - 1);
+  size_t last_target = sample.tokens.size() - 1;
+  while (sample.is_target[last_target] == 0) --last_target;
+  return sample.tokens.first(last_target);
 }
 
 // A token that predicts a target is never shared, so that every target has a row of its own.

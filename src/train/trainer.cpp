@@ -38,6 +38,15 @@ StepResult Trainer::step(Samples samples, Objective& objective, double lr, Rando
   return result;
 }
 
+bool Trainer::has_finite_gradient(const TokenIds& tokens) const {
+  const std::vector<uint8_t> every_token(tokens.size(), 1);
+  MicroBatch micro(std::vector<Sample>{{tokens, every_token}}, {});
+  CrossEntropy objective(micro.work().scored_tokens);
+  optimizer_.clear_gradients();
+  backpropagate(micro, objective, 0);
+  return std::isfinite(optimizer_.gradient_norm());
+}
+
 Tensor Trainer::backpropagate(MicroBatch& micro, Objective& objective, int64_t first_target) const {
   const c10::AutoGradMode with_graph(true);
   const Tensor hidden = model_.forward(micro.batch(), micro, {.recompute = config_.recompute})

@@ -29,6 +29,9 @@ class Trainer {
   // Every sample has a target. A stop signal abandons the step before it changes any weight.
   StepResult step(Samples samples, Objective& objective, double lr, RandomKey dropout_key);
 
+  // Changes no weight.
+  bool has_finite_gradient(const TokenIds& tokens) const;
+
   const MicroBatchLimit& limit() const { return config_.limit; }
   Optimizer& optimizer() { return optimizer_; }
 

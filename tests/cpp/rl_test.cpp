@@ -116,6 +116,9 @@ TEST(RewardTest, MathPaysNothingForANearMiss) {
   const std::vector<std::pair<std::string, Json>> cases{
       {R"(\boxed{3^{-40}})", "3^{-41}"},
       {R"(\boxed{5})", "2,5"},
+      {R"(\boxed{2, 100})", "2100"},
+      {R"(\boxed{\leftarrow})", R"(\rightarrow)"},
+      {R"(\boxed{0.333...})", "0.333"},
       {R"(\boxed{25})", "2,5"},
       {R"(\boxed{14})", "4"},
       {R"(\boxed{})", "4"},
@@ -142,6 +145,7 @@ TEST(RewardTest, TheOtherBuiltIns) {
   EXPECT_EQ(grade("deepscaler", "\\boxed{2}</think>", "2").reward, 0);
   EXPECT_EQ(grade("deepscaler", "\\boxed{2}", "2").reward, 0);
   EXPECT_DOUBLE_EQ(grade("f1", "The big, red cat!", "a Red cat").reward, 0.8);
+  EXPECT_EQ(grade("f1", "A", "A").reward, 1);
   EXPECT_EQ(grade("exact", " Paris\n", "Paris").reward, 1);
   EXPECT_EQ(grade("exact", "Paris, France", "Paris").reward, 0);
 }

@@ -143,6 +143,7 @@ def test_a_refusal_is_one_line_and_status_two():
         ({"train_type": "lora", "target_modules": "lm_head"}, "lm_head names no module"),
         ({"keep_best": "eval/loss"}, "no metric of this run"),
         ({"kv_pool_tokens": 20}, "cannot hold the longest sequence"),
+        ({"eval_prompt_data": ["typo.jsonl", "other.jsonl"]}, "typo.jsonl does not exist"),
         ({"config": "absent.yaml"}, "cannot read --config absent.yaml"),
     ],
 )

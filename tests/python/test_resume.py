@@ -1,5 +1,6 @@
 """However a run is broken off, it resumes to the unbroken run's bytes."""
 
+import os
 import random
 import resource
 import signal
@@ -233,3 +234,49 @@ def test_a_non_finite_step_is_skipped_and_repeated_ones_stop_the_run(own_model, 
     ]
     assert checkpoints_of(tmp_path / "run") == ["step-000001", "step-000003"]
     assert not (tmp_path / "run/final").exists()
+
+
+def test_a_run_that_diverges_exports_nothing_and_keeps_its_checkpoint(sft_options):
+    options = sft_options | {"train_iters": 3, "save_interval": 1, "max_ckpt_to_keep": 1, "resume": True}
+    onefold.sft(**options, exit_interval=1)
+    with pytest.raises(onefold.FailedError, match="not finite"):
+        onefold.sft(**options | {"lr": 1e30})
+    assert checkpoints_of(options["output_dir"]) == ["step-000001"]
+    assert not (options["output_dir"] / "final").exists()
+
+
+def test_a_resume_may_change_neither_the_base_nor_a_rounds_terms(grpo_options, own_model):
+    options = grpo_options | {
+        "model": own_model,
+        "train_type": "lora",
+        "global_batch_size": 6,
+        "resume": True,
+    }
+    onefold.grpo(**options, exit_interval=1)
+    with pytest.raises(onefold.RefusedError, match="within a round"):
+        onefold.grpo(**options, rollout_temperature=0.5)
+    save_file(
+        {name: -tensor for name, tensor in weights_of(own_model).items()}, own_model / "model.safetensors"
+    )
+    with pytest.raises(onefold.RefusedError, match="other weights"):
+        onefold.grpo(**options)
+
+
+def test_an_interrupted_evaluation_is_done_on_resuming(grpo_options, tmp_path):
+    def stops_the_first_evaluation(completions, completion_ids, label):
+        if label[0] == "held" and not (tmp_path / "stopped").exists():
+            (tmp_path / "stopped").touch()
+            os.kill(os.getppid(), signal.SIGTERM)
+        return [sum(ids) for ids in completion_ids]
+
+    options = grpo_options | {
+        "custom_rm_path": None,
+        "reward": stops_the_first_evaluation,
+        "eval_prompt_data": write_rows(tmp_path / "held.jsonl", [{"prompt": "x", "label": "held"}]),
+        "skip_eval_before_train": True,
+    }
+    with pytest.raises(onefold.Interrupted):
+        onefold.grpo(**options)
+    assert checkpoints_of(options["output_dir"]) == ["step-000002"]
+    assert "eval/held" in onefold.grpo(**options, resume=True)["metrics"]
+    assert_matches_an_unbroken_run("grpo", options)

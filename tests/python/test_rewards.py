@@ -181,3 +181,13 @@ def test_math_on_gsm8k(tmp_path):
     ]
     graded = onefold.grade(reward="math", input=write_rows(tmp_path / "in.jsonl", rows))
     assert [row["reward"] for row in graded] == [1, 0] * len(solutions)
+
+
+def test_a_function_that_fails_only_for_a_group_has_failed(responses):
+    with pytest.raises(onefold.FailedError, match="one reward for each completion"):
+        onefold.grade(reward=lambda completions: [1.0], input=responses("a", "b"))
+
+
+def test_a_null_label_is_not_replaced_by_another_column(tmp_path):
+    data = write_rows(tmp_path / "in.jsonl", [{"response": "#### 5", "label": None, "answer": "5"}])
+    assert onefold.grade(reward="math", input=data)[0]["reward"] == 0

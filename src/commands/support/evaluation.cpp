@@ -28,6 +28,7 @@ Evaluation::Evaluation(EvaluationOptions& options, const RolloutConfig& training
   const std::vector<std::string> words = std::exchange(options.prompt_data, {});
   for (size_t i = 0; i < words.size(); ++i) {
     const bool is_name = i + 1 < words.size() && words[i].find('/') == std::string::npos &&
+                         words[i].find(".json") == std::string::npos &&
                          !fs::is_regular_file(path_of_spec(words[i]));
     const std::string name = is_name ? words[i++] : path_of_spec(words[i]).stem().string();
     if (name.empty() || sets_.contains(name))
@@ -56,7 +57,9 @@ std::vector<std::string> Evaluation::metric_names() const {
 Json Evaluation::run(const RolloutWorker& worker, int64_t weight_version) const {
   Json metrics = Json::object();
   for (const auto& [name, prompts] : sets_) {
-    const Json result = evaluation_of(worker.run(draw_each(prompts, key_), config_, weight_version).groups);
+    const Rollout rollout = worker.run(draw_each(prompts, key_), config_, weight_version);
+    rollout.tally.report_failures();
+    const Json result = evaluation_of(rollout.groups);
     note("eval/{} at version {}: {}", name, weight_version, evaluation_text(result));
     for (const auto& [key, value] : result.items())
       metrics[formatted("eval/{}{}", name, key == "reward" ? "" : "/" + key)] = value;

@@ -45,11 +45,13 @@ int64_t MemoryPlan::batch_tokens(Activations activations) const {
   return std::clamp<int64_t>(fitting, 1, backend().tuning().batch_tokens);
 }
 
-int64_t MemoryPlan::kv_pool_tokens() const {
+int64_t MemoryPlan::kv_pool_tokens(int64_t answers_per_prompt) const {
   const int64_t prefill_bytes = batch_tokens(Activations::kForwardOnly) *
                                 activation_bytes_per_token(spec_, element_size_, Activations::kForwardOnly);
-  // Attention may gather one layer's pages, and a group's shared ones once for each answer.
-  const int64_t token_bytes = kv_bytes_per_token(spec_, element_size_) * (spec_.layers + 2) / spec_.layers;
+  // Without a paged kernel, decoding gathers one layer's pages, and a prompt's once for each answer.
+  const int64_t gathered_layers = backend().kernels().paged_decode ? 1 : answers_per_prompt;
+  const int64_t token_bytes =
+      kv_bytes_per_token(spec_, element_size_) * (spec_.layers + gathered_layers) / spec_.layers;
   return std::max<int64_t>(0, spare_bytes_ - prefill_bytes) / token_bytes;
 }
 

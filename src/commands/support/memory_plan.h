@@ -15,7 +15,7 @@ class MemoryPlan {
 
   // What fits beside the weights and their training state. Activations and the KV pool take turns.
   int64_t batch_tokens(Activations activations) const;
-  int64_t kv_pool_tokens() const;
+  int64_t kv_pool_tokens(int64_t answers_per_prompt) const;
 
   void add_activations(int64_t tokens, Activations activations);
   void add_kv_pool(int64_t tokens);

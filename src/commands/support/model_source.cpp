@@ -9,7 +9,7 @@
 namespace onefold {
 namespace {
 
-constexpr const char* kOneDevice = "this release runs on one device, so leave it at 1";
+constexpr const char* kOneDevice = "this release runs one process on one device, so leave the option out";
 
 fs::path locate(std::string_view option, const std::string& name, Host& host, bool with_weights) {
   if (fs::exists(name)) return name;
@@ -51,11 +51,16 @@ void DeviceOptions::declare(Options& options) {
       .add("dtype", dtype, "Of weights and activations; auto is bfloat16 on accelerators and float32 on CPU")
       .one_of(dtype_choices());
   options.add("threads", threads, "CPU threads (default: one a core)").at_least(1).at_most(4096);
-  options.add("nproc-per-node", processes, "Must be 1").only_default(kOneDevice);
-  for (const char* name : {"nnodes", "tensor-model-parallel-size", "pipeline-model-parallel-size",
-                           "expert-model-parallel-size"}) {
-    options.add(name, processes, "Must be 1").only_default(kOneDevice);
+
+  options.section("Several devices (not in this release; only the defaults are accepted)");
+  for (const char* name : {"nproc-per-node", "nnodes", "tensor-model-parallel-size",
+                           "pipeline-model-parallel-size", "expert-model-parallel-size"}) {
+    options.add(name, one, "").only_default(kOneDevice);
   }
+  for (const char* name : {"node-rank", "max-restarts"}) options.add(name, zero, "").only_default(kOneDevice);
+  for (const char* name : {"fully-async", "optimizer-cpu-offload"})
+    options.add(name, off, "").only_default(kOneDevice);
+  options.add("sequence-parallel", sequence_parallel, "Changes nothing on one device");
 }
 
 BackendScope DeviceOptions::open(const ModelSpec& spec) {
@@ -74,6 +79,11 @@ void TextOptions::declare(Options& options) {
   options.add("apply-chat-template-kwargs", template_variables, "Variables for the template");
   options.add("enable-thinking", enable_thinking, "Sets the template's enable_thinking");
   options.add("skip-bad-rows", skip_bad_rows, "Count and skip bad rows instead of refusing them");
+}
+
+void warn_beyond_context(const ModelSpec& spec, int64_t longest_sequence) {
+  if (longest_sequence <= spec.max_positions) return;
+  warn("a sequence may reach {} tokens, and the model was made for {}", longest_sequence, spec.max_positions);
 }
 
 ModelSource::ModelSource(const ModelOptions& options, Host& host, bool with_weights)

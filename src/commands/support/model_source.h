@@ -30,7 +30,11 @@ struct DeviceOptions {
   std::string device = "auto";
   std::string dtype = "auto";
   std::optional<int64_t> threads;
-  int64_t processes = 1;
+  bool sequence_parallel = false;
+  // The values of the options that have only one.
+  int64_t one = 1;
+  int64_t zero = 0;
+  bool off = false;
 };
 
 struct TextOptions {
@@ -43,6 +47,8 @@ struct TextOptions {
   std::optional<bool> enable_thinking;
   bool skip_bad_rows = false;
 };
+
+void warn_beyond_context(const ModelSpec& spec, int64_t longest_sequence);
 
 // The model, and any adapter, that a command was pointed at, on disk or on the hub.
 class ModelSource {

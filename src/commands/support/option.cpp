@@ -22,7 +22,7 @@ struct Traits<std::vector<T>> {
 };
 
 template <typename Pointer>
-using ScalarOf = typename Traits<std::remove_pointer_t<Pointer>>::Scalar;
+using ScalarOf = Traits<std::remove_pointer_t<Pointer>>::Scalar;
 template <typename Pointer>
 constexpr bool kIsList = std::is_same_v<Pointer, std::vector<ScalarOf<Pointer>>*>;
 template <typename Pointer>
@@ -125,7 +125,8 @@ T Option::convert(const std::string& text) const {
     if (!value.is_object())
       refuse(R"(--{} {} is not allowed; give a JSON object, such as '{{"key": true}}')", name(), text);
   } else {
-    value = text;
+    const char* home = std::getenv("HOME");  // no shell has seen a path from a config file or from Python
+    value = is_path_ && text.starts_with("~/") && home != nullptr ? home + text.substr(1) : text;
   }
   for (const Check& check : checks_) {
     if (!check.passes(value)) refuse("--{} {} is not allowed; {}", name(), text, check.remedy);
@@ -184,7 +185,7 @@ std::string Option::placeholder() const {
 std::string Option::help() const {
   if (required_) return help_ + " (required)";
   const Json fallback = value();
-  if (fallback.empty() || fallback == "" || fallback == false) return help_;
+  if (fallback.empty() || fallback == false || to_plain_text(fallback).empty()) return help_;
   return formatted("{} (default: {})", help_, to_plain_text(fallback.is_array() ? fallback[0] : fallback));
 }
 

@@ -28,7 +28,7 @@ void RolloutOptions::declare(Options& options) {
       .at_most(1e8);
   options.add("rollout-temperature", temperature, "0 is greedy, except in training").at_least(0);
   options.add("rollout-top-p", top_p, "Sample from the likeliest words that hold this much probability")
-      .above(0)
+      .at_least(1e-9)
       .at_most(1);
   options.add("rollout-top-k", top_k, "Sample from this many of the likeliest words; 0 or -1 for all")
       .at_least(-1);
@@ -52,9 +52,9 @@ PromptRules RolloutOptions::prompt_rules(const ModelSpec& spec, const TextOption
           max_prompt_length.value_or(spec.max_positions), text.bad_rows()};
 }
 
-SchedulerLimits RolloutOptions::settle(MemoryPlan& memory, int64_t longest_prompt,
+SchedulerLimits RolloutOptions::settle(const ModelSpec& spec, MemoryPlan& memory, int64_t longest_prompt,
                                        const RolloutConfig& longest_answers) {
-  const int64_t pool_tokens = kv_pool_tokens.value_or(memory.kv_pool_tokens());
+  const int64_t pool_tokens = kv_pool_tokens.value_or(memory.kv_pool_tokens(longest_answers.answers));
   const int64_t longest_sequence = longest_prompt + longest_answers.max_new_tokens;
   if (pool_tokens < longest_sequence) {
     refuse(
@@ -63,6 +63,7 @@ SchedulerLimits RolloutOptions::settle(MemoryPlan& memory, int64_t longest_promp
         pool_tokens, longest_sequence);
   }
   kv_pool_tokens = pool_tokens;
+  warn_beyond_context(spec, longest_sequence);
   const int64_t block_tokens = backend().tuning().kv_block_tokens;
   const SchedulerLimits limits{ceil_div(pool_tokens, block_tokens), block_tokens, max_running,
                                prefill_tokens};

@@ -14,7 +14,8 @@ struct RolloutOptions {
                            const Rewards& rewards) const;
   // Settles `kv_pool_tokens`, and adds the pool to the plan. Refuses one that cannot hold the longest
   // sequence.
-  SchedulerLimits settle(MemoryPlan& memory, int64_t longest_prompt, const RolloutConfig& longest_answers);
+  SchedulerLimits settle(const ModelSpec& spec, MemoryPlan& memory, int64_t longest_prompt,
+                         const RolloutConfig& longest_answers);
 
   int64_t batch_size = 0;
   int64_t answers = 0;

@@ -28,7 +28,7 @@ std::string metrics_up_to(const fs::path& path, int64_t last_step) {
 
 void OutputOptions::declare(Options& options) {
   options.section("Output");
-  options.add("output-dir", folder, "The run's folder");
+  options.add("output-dir", folder, "The run's folder").names_a_path();
   options.add("resume", resume, "Continue from the newest whole checkpoint, or start if there is none");
   options.add("save-interval", save_interval, "Steps between checkpoints (default: every 30 minutes)")
       .at_least(1);
@@ -77,7 +77,7 @@ void RunFolder::lock() {
     refuse("another process is running in {}; stop it, or choose another --output-dir", path_.string());
 }
 
-void RunFolder::begin(const Json& option_values, int64_t steps_done) {
+void RunFolder::begin(const Json& option_values, int64_t steps_done, int64_t steps_recorded) {
   try {
     make_directories(path_ / "logs");
   } catch (const Failure& error) {
@@ -90,12 +90,12 @@ void RunFolder::begin(const Json& option_values, int64_t steps_done) {
   Json config{{kConfigVersionKey, kConfigVersion}};
   config.update(option_values);
   write_file_atomically(path_ / kConfigFile, host_.to_yaml(config));
-  write_file_atomically(path_ / kMetricsFile, metrics_up_to(path_ / kMetricsFile, steps_done));
+  write_file_atomically(path_ / kMetricsFile, metrics_up_to(path_ / kMetricsFile, steps_recorded));
   metrics_ = std::make_unique<File>(path_ / kMetricsFile, File::Mode::kAppend);
   log_ = std::make_unique<File>(path_ / "logs" / "rank-0.log", File::Mode::kAppend);
   log_->write(std::exchange(unwritten_log_, ""));
   if (std::ranges::count(options_.report_to, "tensorboard") > 0)
-    host_.open_tensorboard(path_ / "tensorboard", steps_done + 1);
+    host_.open_tensorboard(path_ / "tensorboard", steps_recorded + 1);
 }
 
 void RunFolder::log(const std::string& line) {

@@ -32,8 +32,8 @@ class RunFolder {
   // The checkpoint that the run continues from.
   const std::optional<Checkpoint>& resumed() const { return resumed_; }
 
-  // Drops whatever was recorded after `steps_done`.
-  void begin(const Json& option_values, int64_t steps_done);
+  // Drops the checkpoints after `steps_done`, and the metrics after `steps_recorded`.
+  void begin(const Json& option_values, int64_t steps_done, int64_t steps_recorded);
   void record(const Json& metrics);
   // Before a checkpoint, so that one is never ahead of the metrics.
   void sync_metrics();

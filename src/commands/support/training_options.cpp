@@ -34,8 +34,10 @@ std::optional<LoraSpec> LoraOptions::settle(const Options& options, const ModelS
   if (given && !options.was_given("train-type")) train_type = "lora";
   if (train_type == "full") {
     if (merge) refuse("--merge-lora has no adapter to merge; add --train-type lora");
-    if (options.was_given("lora-rank") && !options.was_given("train-type")) {
-      warn("--lora-rank has no effect without --train-type lora; all weights are trained");
+    for (const char* name : {"lora-rank", "lora-alpha", "lora-dropout", "target-modules"}) {
+      if (options.was_given(name) && !options.was_given("train-type")) {
+        warn("--{} has no effect without --train-type lora; all weights are trained", name);
+      }
     }
     return std::nullopt;
   }
@@ -80,6 +82,11 @@ Schedule OptimizerOptions::settle(int64_t total_steps, bool with_lora) {
   const double peak = lr.value_or(with_lora ? full_lr / 0.1 : full_lr);
   lr = peak;
   if (min_lr > peak) refuse("--min-lr {} is above --lr {}; lower it", min_lr, peak);
+  if (total_steps == 1 && peak > 0 && min_lr == 0 && warmup_fraction == 0 && decay != "constant") {
+    warn(
+        "the run's only step is also its last, where the decay reaches 0, so nothing is learnt; lower "
+        "--global-batch-size or pass --lr-decay-style constant");
+  }
   const std::map<std::string, Decay> decays{
       {"constant", Decay::kConstant}, {"linear", Decay::kLinear}, {"cosine", Decay::kCosine}};
   return {peak, min_lr, decays.at(decay), warmup_fraction, total_steps};

@@ -8,6 +8,7 @@ namespace {
 
 constexpr double kSecondsBetweenSaves = 30 * 60;
 constexpr int64_t kNonFiniteStepsThatStop = 3;
+constexpr size_t kProbeTokens = 16;
 
 Trainable trainable_with(const std::optional<LoraSpec>& lora) {
   return lora ? Trainable::kAdapters : Trainable::kBase;
@@ -53,6 +54,7 @@ TrainingRun::TrainingRun(TrainingOptions& settings, const Options& options, RunF
                           activations);
 
   model_ = source.load(lora_, trainable_with(lora_));
+  base_fingerprint_ = base_fingerprint(model_->parameters());
   trainer_ = std::make_unique<Trainer>(*model_, TrainerConfig{settings.optimizer.adamw, limit, recompute});
   matmul_rate_ = backend().measure_matmul_rate();
 }
@@ -83,6 +85,9 @@ void TrainingRun::restore(Job& job, const Checkpoint& checkpoint) {
            plan_.total_steps);
   }
   restore_weights(checkpoint, model_->parameters(), lora_ ? ParameterKind::kAdapter : ParameterKind::kBase);
+  if ((lora_ || plan_.needs_reference) && state.at("base_weights") != base_fingerprint_) {
+    refuse("--resume: --model has other weights than when the run started; pass the same model");
+  }
   if (restore_moments(checkpoint, trainer_->optimizer(), model_->parameters().mesh())) {
     trainer_->optimizer().set_updates(state.at("updates"));
   } else {
@@ -92,6 +97,7 @@ void TrainingRun::restore(Job& job, const Checkpoint& checkpoint) {
   }
   non_finite_streak_ = state.at("non_finite_streak");
   last_metrics_ = state.at("metrics");
+  step_is_open_ = state.at("step_is_open");
   if (const Json& best = member(state, "best");
       !best.is_null() && best.at("metric") == settings_.output.keep_best) {
     best_ = Best{best.at("step"), best.at("value")};
@@ -103,7 +109,7 @@ void TrainingRun::restore(Job& job, const Checkpoint& checkpoint) {
 void TrainingRun::train(Job& job) {
   memory_.report();
   if (const auto& checkpoint = folder_.resumed()) restore(job, *checkpoint);
-  folder_.begin(options_.values(), steps_done_);
+  folder_.begin(options_.values(), steps_done_, steps_done_ - (step_is_open_ ? 1 : 0));
   prune();  // in case the run was killed between saving and pruning
   const int64_t exit_step = settings_.output.exit_step.value_or(0);
   const int64_t last_step =
@@ -111,16 +117,21 @@ void TrainingRun::train(Job& job) {
   try {
     if (steps_done_ == 0) job.before_first_step();
     host_.progress("step", steps_done_, plan_.total_steps, "");
-    while (steps_done_ < last_step) take_step(job);
+    if (step_is_open_) close_step(job);
+    while (steps_done_ < last_step) {
+      throw_if_stop_requested();
+      take_step(job);
+      close_step(job);
+    }
   } catch (const Interrupted&) {
-    save(job);
+    save_or_fail(job);
     note("stopped after step {}; continue with --resume", steps_done_);
     throw;
   } catch (const RewardFailure&) {
-    save(job);
+    save_or_fail(job);
     throw;
   }
-  save(job);
+  save_or_fail(job);
 
   Json summary{{"output_dir", folder_.path().string()}, {"step", steps_done_}, {"metrics", last_metrics_}};
   if (steps_done_ < plan_.total_steps) {
@@ -137,9 +148,8 @@ void TrainingRun::train(Job& job) {
 }
 
 void TrainingRun::take_step(Job& job) {
-  const OutputOptions& output = settings_.output;
   const int64_t step = steps_done_ + 1;
-  const bool profiled = std::ranges::count(output.profile_steps, step) > 0;
+  const bool profiled = std::ranges::count(settings_.output.profile_steps, step) > 0;
   if (profiled) host_.start_profile();
   const Stopwatch watch;
   Json metrics{{"step", step}};
@@ -152,26 +162,28 @@ void TrainingRun::take_step(Job& job) {
   metrics["perf/tokens_per_s"] = ratio(member_or(metrics, "perf/tokens", 0.0), seconds);
   metrics["perf/peak_memory"] = backend().peak_memory();
   host_.progress("step", step, plan_.total_steps, status_line(metrics, plan_.headline_metric));
-  try {
-    if (non_finite_streak_ == 0 && (step == plan_.total_steps || is_due(step, output.eval_interval)))
-      metrics.update(job.evaluate());
-  } catch (const Interrupted&) {
-    warn("step {}: the evaluation was cut short", step);
-  } catch (const RewardFailure& failure) {
-    warn("step {}: no evaluation, since {}", step, failure.what());
-  }
-  folder_.record(metrics);
   last_metrics_ = metrics;
+  step_is_open_ = true;
+}
 
+void TrainingRun::close_step(Job& job) {
   if (non_finite_streak_ >= std::min(kNonFiniteStepsThatStop, plan_.total_steps)) {
+    folder_.record(last_metrics_);
     fail("the loss or the gradient was not finite in {} running; check the model's weights, or lower --lr",
          counted(non_finite_streak_, "step"));
   }
-  // After a non-finite step the weights are suspect, and must not push a good checkpoint out.
-  const bool save_due = output.save_interval ? is_due(step, output.save_interval)
+  const OutputOptions& output = settings_.output;
+  if (steps_done_ == plan_.total_steps || is_due(steps_done_, output.eval_interval))
+    last_metrics_.update(job.evaluate());
+  folder_.record(last_metrics_);
+  step_is_open_ = false;
+
+  const bool save_due = output.save_interval ? is_due(steps_done_, output.save_interval)
                                              : since_save_.seconds() >= kSecondsBetweenSaves;
-  if (non_finite_streak_ == 0 && (is_best(metrics) || save_due)) save(job);
-  if (step < plan_.total_steps) throw_if_stop_requested();
+  const std::optional<Best> better = improvement();
+  if (non_finite_streak_ > 0 || (!save_due && !better) || !weights_are_sound()) return;
+  if (better) best_ = better;
+  save(job);
 }
 
 Json TrainingRun::optimize(Samples samples, Objective& objective) {
@@ -183,7 +195,12 @@ Json TrainingRun::optimize(Samples samples, Objective& objective) {
   backend().synchronize();
   const double seconds = watch.seconds();
   non_finite_streak_ = result.applied ? 0 : non_finite_streak_ + 1;
-  if (!result.applied) warn("step {} is skipped: its loss or gradient is not finite", step);
+  if (result.applied) {
+    const auto start = samples.front().tokens.first(std::min(samples.front().tokens.size(), kProbeTokens));
+    probe_.assign(start.begin(), start.end());
+  } else {
+    warn("step {} is skipped: its loss or gradient is not finite", step);
+  }
   return {{"train/loss", result.loss},
           {"train/grad_norm", result.gradient_norm},
           {"train/lr", lr},
@@ -204,25 +221,46 @@ Json TrainingRun::skip(const std::string& reason) const {
           {"train/skipped", true}};
 }
 
-bool TrainingRun::is_best(const Json& metrics) {
+std::optional<TrainingRun::Best> TrainingRun::improvement() const {
   const std::string& name = settings_.output.keep_best;
-  if (!member(metrics, name).is_number()) return false;
-  const double value = metrics[name];
+  if (!member(last_metrics_, name).is_number()) return std::nullopt;
+  const double value = last_metrics_[name];
   const bool improved = !best_ || (name.ends_with("loss") ? value < best_->value : value > best_->value);
-  if (improved) best_ = Best{steps_done_, value};
-  return improved;
+  return improved ? std::optional(Best{steps_done_, value}) : std::nullopt;
+}
+
+// Weights that have diverged may still be finite, so they must also train on tokens that they once could.
+bool TrainingRun::weights_are_sound() const {
+  for (const Parameter* parameter : model_->parameters().trainable()) {
+    if (!parameter->weight.value.isfinite().all().item<bool>()) return false;
+  }
+  if (probe_.empty()) return non_finite_streak_ == 0;
+  return trainer_->has_finite_gradient(probe_);
+}
+
+void TrainingRun::save_or_fail(const Job& job) {
+  if (saved_step_ == steps_done_) return;
+  if (!weights_are_sound()) {
+    fail("after step {} the weights or their gradient are not finite, so they were not saved; lower --lr",
+         steps_done_);
+  }
+  save(job);
 }
 
 void TrainingRun::save(const Job& job) {
-  if (saved_step_ == steps_done_) return;
-  for (const Parameter* parameter : model_->parameters().trainable()) {
-    if (!parameter->weight.value.isfinite().all().item<bool>()) {
-      fail("{} is not finite after step {}, so it was not saved; lower --lr", parameter->name, steps_done_);
-    }
-  }
+  // A step that was saved while open is closed again on every resume, so it need not be written twice.
+  if (saved_step_ != steps_done_) write_state(job);
+  saved_step_ = steps_done_;
+  since_save_ = {};
+  prune();
+}
+
+void TrainingRun::write_state(const Job& job) {
   const OutputOptions& output = settings_.output;
   Json state{{"command", options_.command()},
              {"step", steps_done_},
+             {"step_is_open", step_is_open_},
+             {"base_weights", base_fingerprint_},
              {"updates", trainer_->optimizer().updates()},
              {"non_finite_streak", non_finite_streak_},
              {"options", options_.values()},
@@ -241,9 +279,6 @@ void TrainingRun::save(const Job& job) {
                    [&](const fs::path& staging) {
                      source_.pretrained().write_side_files(staging / kCheckpointModelFolder, std::nullopt);
                    });
-  saved_step_ = steps_done_;
-  since_save_ = {};
-  prune();
   host_.activity("");
 }
 

@@ -61,8 +61,13 @@ class TrainingRun {
 
   void restore(Job& job, const Checkpoint& checkpoint);
   void take_step(Job& job);
-  bool is_best(const Json& metrics);
+  // Evaluates, records and saves, as far as each is due.
+  void close_step(Job& job);
+  std::optional<Best> improvement() const;
+  bool weights_are_sound() const;
+  void save_or_fail(const Job& job);
   void save(const Job& job);
+  void write_state(const Job& job);
   void prune() const;
   void export_result() const;
 
@@ -77,14 +82,17 @@ class TrainingRun {
   MemoryPlan memory_;
   std::unique_ptr<Decoder> model_;
   std::unique_ptr<Trainer> trainer_;
+  std::string base_fingerprint_;
   double matmul_rate_ = 0;
 
   int64_t steps_done_ = 0;
+  bool step_is_open_ = false;  // the last step is trained, but not yet evaluated and recorded
   int64_t saved_step_ = 0;
   int64_t non_finite_streak_ = 0;
   std::optional<Best> best_;
   Stopwatch since_save_;
   Json last_metrics_;
+  TokenIds probe_;  // from the last step that was finite
 };
 
 }  // namespace onefold

@@ -1,5 +1,7 @@
 #include "commands/support/training_state.h"
 
+#include "base/hash.h"
+
 namespace onefold {
 namespace {
 
@@ -31,6 +33,14 @@ std::vector<StateTensor> state_tensors(const Optimizer& optimizer, bool with_mom
     add(kSecondMoment, slot.second_moment);
   }
   return tensors;
+}
+
+std::string base_fingerprint(const Parameters& parameters) {
+  Checksum checksum;
+  for (const Parameter* parameter : parameters.of_kind(ParameterKind::kBase)) {
+    checksum.add(bytes_of(to_vector<float>(parameter->master[0].to(at::kBFloat16))));
+  }
+  return checksum.hex();
 }
 
 void restore_weights(const Checkpoint& checkpoint, const Parameters& parameters, ParameterKind kind) {

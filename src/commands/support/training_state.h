@@ -11,6 +11,9 @@ constexpr const char* kCheckpointModelFolder = "model";
 // The trained parameters' master weights and, if asked for, their moments.
 std::vector<StateTensor> state_tensors(const Optimizer& optimizer, bool with_moments);
 
+// Of the first row of each base weight, rounded to bf16: cheap, and the same in either dtype.
+std::string base_fingerprint(const Parameters& parameters);
+
 // Each refuses a checkpoint of another model.
 void restore_weights(const Checkpoint& checkpoint, const Parameters& parameters, ParameterKind kind);
 // False if the checkpoint has no moments.
