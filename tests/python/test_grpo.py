@@ -102,7 +102,8 @@ def options(grpo_options, own_model):
     [
         ({}, {}),
         ({"global_batch_size": 6, "micro_batch_size": 4}, {}),
-        ({"global_batch_size": 6, "kl_loss_coef": 0.3}, {"beta": 0.3}),
+        # TRL's KL is k3. These steps are large enough for low_var_kl to clamp.
+        ({"global_batch_size": 6, "kl_loss_coef": 0.3, "kl_loss_type": "k3"}, {"beta": 0.3}),
         (
             {"global_batch_size": 6, "advantage_estimator": "gspo", "micro_batch_size": 4},
             {"importance_sampling_level": "sequence"},
@@ -111,7 +112,6 @@ def options(grpo_options, own_model):
             {"global_batch_size": 4, "calculate_per_token_loss": True, "entropy_coef": 0.2},
             {"loss_type": "bnpo", "entropy_coef": 0.2},
         ),
-        # This adapter is far from its base, where low_var_kl clamps and TRL does not.
         (
             {"global_batch_size": 6, "kl_loss_coef": 0.3, "kl_loss_type": "k3", "train_type": "lora"},
             {"beta": 0.3},
