@@ -27,7 +27,7 @@ QWEN3_600M = {
 }
 
 # Each side runs this many steps or rounds. The first is a warm-up, and the median of the rest counts.
-REPEATS = {"sft": 5, "lora": 5, "generate": 2, "grpo": 2}
+REPEATS = {"sft": 4, "lora": 4, "generate": 2, "grpo": 2}
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,9 @@ std::string Backend::kernel_summary() const {
   };
   return joined(
       {entry("attention", kernels_.attention), entry("decode", kernels_.paged_decode, "gathered pages"),
-       entry("thin products", kernels_.thin_product), entry("RMSNorm", kernels_.rms_norm),
-       entry("dropout", kernels_.dropout), entry("AdamW", kernels_.adamw)},
+       entry("thin products", kernels_.thin_product), entry("large products", kernels_.large_product, "BLAS"),
+       entry("RMSNorm", kernels_.rms_norm), entry("dropout", kernels_.dropout),
+       entry("AdamW", kernels_.adamw)},
       ", ");
 }
 
@@ -32,10 +33,15 @@ double Backend::measure_matmul_rate() {
   constexpr int64_t kLargestSide = 8192;
   for (int64_t side = 128;; side *= 2) {
     const Tensor matrix = at::ones({side, side}, options());
+    const Tensor product = matrix.clone();
     double fastest = std::numeric_limits<double>::infinity();
     for (int trial = 0; trial < 4; ++trial) {
       const Stopwatch watch;
-      const Tensor product = matrix.mm(matrix);
+      if (kernels_.large_product) {
+        kernels_.large_product.run(product, matrix, matrix, /*accumulate=*/false);
+      } else {
+        product.addmm_(matrix, matrix, /*beta=*/0);
+      }
       synchronize();
       fastest = std::min(fastest, watch.seconds());
     }

@@ -48,6 +48,8 @@ struct Kernels {
       paged_decode;
   Kernel<Tensor(const Tensor& input, const Tensor& weight)> thin_product;
   Kernel<Tensor(const Tensor& input, const Tensor& row_keys, double probability)> dropout;
+  // result [rows, columns], whose rows are dense, = or += left [rows, depth] x right [depth, columns].
+  Kernel<void(const Tensor& result, const Tensor& left, const Tensor& right, bool accumulate)> large_product;
   Kernel<void(const AdamWTensors&, const AdamWStep&)> adamw;
 };
 

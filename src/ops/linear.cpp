@@ -50,7 +50,7 @@ Tensor linear(const Tensor& input, const Weight& weight, const Weight& bias,
                          if (weight.trainable()) add_weight_gradient(weight.gradient, gradient, saved[0]);
                          if (bias.trainable())
                            bias.gradient.add_(gradient.sum(0, /*keepdim=*/false, at::kFloat));
-                         const Tensor input_gradient = gradient.mm(weight.value);
+                         const Tensor input_gradient = input_gradient_of(gradient, weight.value);
                          for (size_t i = 0; i < updates.size(); ++i) {
                            backpropagate(updates[i], saved[0], saved[i + 1], gradient, input_gradient);
                          }

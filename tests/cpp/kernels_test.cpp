@@ -126,6 +126,22 @@ TEST_P(KernelTest, ThinProductOfAnyShape) {
   }
 }
 
+TEST_P(KernelTest, LargeProductsAcrossBlockEdges) {
+  for (const Shape& sides : {Shape{131, 49, 4500}, Shape{301, 610, 53},
+                             Shape{between(129, 200), between(48, 99), between(48, 99)}}) {
+    const Tensor x = input({sides[0], sides[1]});
+    const Tensor weight = input({sides[2], sides[1]});
+    const Tensor gradient = input({sides[0], sides[2] + 3}).narrow(1, 2, sides[2]);
+    const Tensor sum = weight.to(backend().device(), at::kFloat, false, /*copy=*/true);
+    ops::add_weight_gradient(sum, gradient.to(backend().options()), on_device(x));
+    EXPECT_LT(error_of(sum, weight + gradient.t().mm(x)), tolerance());
+    EXPECT_LT(error_of(ops::product(on_device(x), on_device(weight)), ops::product_reference(x, weight)),
+              tolerance());
+    EXPECT_LT(error_of(ops::input_gradient_of(on_device(gradient), on_device(weight)), gradient.mm(weight)),
+              tolerance());
+  }
+}
+
 TEST_P(KernelTest, DropoutDrawsTheSameMask) {
   const Tensor x = input({70, 333});
   const Tensor keys = (normal({70}) * 1e8).to(at::kInt);

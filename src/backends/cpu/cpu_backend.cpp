@@ -16,6 +16,15 @@
 namespace onefold::cpu {
 namespace {
 
+// MKL is tuned for Intel's processors. Our own product is not made for many threads.
+bool blas_is_slow() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd") && at::get_num_threads() <= 8;
+#else
+  return false;
+#endif
+}
+
 Kernels choose_kernels(DType dtype) {
   Kernels kernels;
   kernels.attention = {"tiled flash", tiled_attention};
@@ -24,6 +33,7 @@ Kernels choose_kernels(DType dtype) {
     kernels.paged_decode = {"paged", paged_decode};
     kernels.thin_product = {"vectorised", thin_product};
     kernels.dropout = {"vectorised", dropout};
+    if (blas_is_slow()) kernels.large_product = {"blocked", blocked_product};
   }
   return kernels;
 }
