@@ -28,6 +28,12 @@ constexpr bool kIsList = std::is_same_v<Pointer, std::vector<ScalarOf<Pointer>>*
 template <typename Pointer>
 constexpr bool kIsOptional = std::is_same_v<Pointer, std::optional<ScalarOf<Pointer>>*>;
 
+// No shell has seen a path from a config file or from Python.
+std::string with_home_expanded(const std::string& path) {
+  const char* home = std::getenv("HOME");
+  return path.starts_with("~/") && home != nullptr ? home + path.substr(1) : path;
+}
+
 std::optional<bool> parse_switch(const std::string& text) {
   const std::string word = lowercased(text);
   if (word == "true" || word == "yes" || word == "1") return true;
@@ -125,8 +131,7 @@ T Option::convert(const std::string& text) const {
     if (!value.is_object())
       refuse(R"(--{} {} is not allowed; give a JSON object, such as '{{"key": true}}')", name(), text);
   } else {
-    const char* home = std::getenv("HOME");  // no shell has seen a path from a config file or from Python
-    value = is_path_ && text.starts_with("~/") && home != nullptr ? home + text.substr(1) : text;
+    value = is_path_ ? with_home_expanded(text) : text;
   }
   for (const Check& check : checks_) {
     if (!check.passes(value)) refuse("--{} {} is not allowed; {}", name(), text, check.remedy);
