@@ -36,7 +36,11 @@ target_link_libraries(_core PRIVATE onefold_core)
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")
 
 # Read before the extension is loaded, since another torch may not even link.
-file(CONFIGURE OUTPUT _build.py CONTENT "TORCH_VERSION = \"${TORCH_VERSION}\"\n")
+file(GLOB_RECURSE all_sources CONFIGURE_DEPENDS src/*.cpp src/*.h)
+add_custom_command(OUTPUT _build.py DEPENDS ${all_sources} cmake/BuildFacts.cmake
+  COMMAND ${CMAKE_COMMAND} -DSOURCES=${PROJECT_SOURCE_DIR}/src -DTORCH_VERSION=${TORCH_VERSION}
+    -P ${PROJECT_SOURCE_DIR}/cmake/BuildFacts.cmake)
+add_custom_target(build_facts ALL DEPENDS _build.py)
 install(TARGETS _core DESTINATION onefold)
 install(FILES ${CMAKE_BINARY_DIR}/_build.py DESTINATION onefold)
 

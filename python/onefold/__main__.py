@@ -1,23 +1,45 @@
 """The `onefold` command."""
 
+import json
 import os
+import pickle
 import signal
 import sys
+import time
 
 import onefold
+from onefold.place import FUNCTIONS_FILE, RESULTS_FILE, Place
+
+# For torchrun to end a rank whose refusal the host's first rank is printing.
+_SECONDS_TO_BE_ENDED = 20
 
 
-def main() -> int:
-    if sys.argv[1:] == ["--version"]:
-        print(f"onefold {onefold.__version__}")
-        return 0
+def _run(place: Place | None) -> None:
+    from onefold.host import Host
+
+    # Our launcher leaves this file when it was called from Python.
+    if place and place.exchange and (place.exchange / FUNCTIONS_FILE).exists():
+        sys.path[:], functions = pickle.loads((place.exchange / FUNCTIONS_FILE).read_bytes())
+        host = Host(pickle.loads(functions) if place.rank == 0 else {}, results=[])
+    else:
+        host = Host()
     try:
-        from onefold.host import Host
+        host.run(sys.argv[1:])
+    except onefold.RefusedError:
+        if place and place.rank_on_host > 0 and not host.has_joined:
+            time.sleep(_SECONDS_TO_BE_ENDED)
+        raise
+    if place and place.exchange and place.rank_on_host == 0 and host.results is not None:
+        (place.exchange / RESULTS_FILE).write_text(json.dumps(host.results))
+    sys.stdout.flush()
 
-        Host().run(sys.argv[1:])
-        sys.stdout.flush()
+
+def _exit_status(place: Place | None) -> int:
+    try:
+        _run(place)
     except onefold.OnefoldError as error:
-        print(f"error: {error}", file=sys.stderr)
+        if not error.is_shown_elsewhere:
+            print(f"error: {error}", file=sys.stderr, flush=True)
         return error.exit_status
     except KeyboardInterrupt as stop:
         return 128 + getattr(stop, "signal", signal.SIGINT)
@@ -26,9 +48,21 @@ def main() -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except OSError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}", file=sys.stderr, flush=True)
         return 1
     return 0
+
+
+def main() -> int:
+    if sys.argv[1:] == ["--version"]:
+        print(f"onefold {onefold.__version__}")
+        return 0
+    place = Place.of_this_process()
+    status = _exit_status(place)
+    if place and status != 0:
+        # An orderly exit would wait for collectives that the other ranks have left.
+        os._exit(status)
+    return status
 
 
 if __name__ == "__main__":

@@ -1,1 +1,2 @@
 TORCH_VERSION: str
+SOURCE_DIGEST: str

@@ -45,11 +45,16 @@ def export(**options: Any) -> Row:
     return _run("export", options)[-1]
 
 
+def plan(job: str, /, **options: Any) -> Row:
+    """Returns the layout and the memory of an "sft" or "grpo" job with these options."""
+    return _run(f"plan {job}", options)[-1]
+
+
 def _run(command: str, options: dict[str, Any], reward: Rewards = None) -> list[Row]:
     # Reward workers import this package, and must not pay for the engine.
     from onefold.host import Host
 
-    arguments = [command]
+    arguments = command.split()
     for name, value in options.items():
         arguments += [f"--{name}={_as_text(item)}" for item in _as_list(value)]
     functions = {}

@@ -12,20 +12,23 @@ _BAR = "{desc} {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
 
 class Console:
     def __init__(self) -> None:
+        self.is_muted = False
         self._bar: tqdm[Any] | None = None
         self._status = ""
         self._start: tuple[float, int] | None = None
         self._last_line = float("-inf")
 
     def message(self, line: str) -> None:
-        tqdm.write(line, file=sys.stderr)
+        if not self.is_muted:
+            tqdm.write(line, file=sys.stderr)
 
     def print_result(self, text: str) -> None:
-        tqdm.write(text, file=sys.stdout)
+        if not self.is_muted:
+            tqdm.write(text, file=sys.stdout)
 
     def progress(self, unit: str, done: int, total: int, status: str) -> None:
         self._status = status
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and not self.is_muted:
             self._draw_bar(unit, done, total)
         else:
             self._print_line(unit, done, total)

@@ -11,6 +11,6 @@ if torch.__version__.partition("+")[0] != TORCH_VERSION:
         "rebuild it in its checkout with: pip install --no-build-isolation --no-deps --force-reinstall ."
     )
 
-from onefold._core import run, stop_requested
+from onefold._core import progress_count, received_signal, request_stop, requested_stop, run
 
-__all__ = ["run", "stop_requested"]
+__all__ = ["progress_count", "received_signal", "request_stop", "requested_stop", "run"]

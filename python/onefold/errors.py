@@ -3,6 +3,8 @@
 
 class OnefoldError(Exception):
     exit_status = 1
+    # In a job of several ranks, another process prints it.
+    is_shown_elsewhere = False
 
 
 class RefusedError(OnefoldError):
@@ -15,9 +17,14 @@ class FailedError(OnefoldError):
     """The job could not go on."""
 
 
+class PeerLostError(FailedError):
+    """A collective failed, most likely because another rank has."""
+
+
 class Interrupted(KeyboardInterrupt):
     """SIGINT or SIGTERM stopped the job. A training run has saved its state."""
 
     def __init__(self, signal: int) -> None:
         super().__init__(signal)
         self.signal = signal
+        self.exit_status = 128 + signal

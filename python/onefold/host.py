@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from onefold import engine
 from onefold.console import Console
 from onefold.errors import RefusedError
 from onefold.hub import download
+from onefold.place import Place
+from onefold.rank import Rank
 from onefold.reward_pool import RewardPool
 from onefold.tokenizer import Tokenizer
 from onefold.tracking import Tracking
@@ -26,14 +28,50 @@ class Host(Console, Tracking):
         Console.__init__(self)
         Tracking.__init__(self)
         self._functions = functions or {}
-        self._results = results
+        self.results = results
         self._open = ExitStack()
+        self._arguments: list[str] = []
+        self._place = Place.of_this_process()
+        self._rank: Rank | None = None
+        self._is_waiting = False
+        # Our launcher has shown whatever comes before the ranks join.
+        self.is_muted = self._place is not None and (self._place.rank > 0 or self._place.exchange is not None)
 
     def run(self, arguments: list[str]) -> None:
-        with self._open:
-            self._open.callback(self.end_progress)
-            self._open.callback(self.end_tracking)
-            engine.run([os.fsencode(argument) for argument in arguments], self)
+        self._arguments = arguments
+        try:
+            with self._open:
+                self._open.callback(self.end_progress)
+                self._open.callback(self.end_tracking)
+                engine.run([os.fsencode(argument) for argument in arguments], self)
+            if self._rank is not None:
+                self._rank.finish()
+        except BaseException as error:
+            if self._rank is None:
+                raise
+            raise self._rank.fail(error) from None
+
+    @property
+    def has_joined(self) -> bool:
+        return self._rank is not None
+
+    def launch_ranks(self, request: str) -> None:
+        from onefold.launcher import Cluster, launch
+
+        functions = None if self.results is None else self._functions
+        results = launch(Cluster(**json.loads(request)), self._arguments, functions)
+        if self.results is not None:
+            self.results += results
+
+    def join_ranks(self, timeout_seconds: float) -> None:
+        assert self._place is not None
+        self._rank = Rank(self._place, timeout_seconds)
+        self._rank.join(is_excused=lambda: self._is_waiting)
+        self.is_muted = self._place.rank > 0
+
+    def connect(self, name: str, ranks: list[int], device: str) -> Any:
+        assert self._rank is not None
+        return self._rank.connect(name, ranks, device)
 
     def download(self, repository: str, with_weights: bool) -> Path:
         return download(repository, with_weights)
@@ -42,8 +80,20 @@ class Host(Console, Tracking):
         return Tokenizer(folder)
 
     def load_reward(self, source: str, options: str) -> RewardPool:
-        pool = RewardPool(source, self._functions.get(source), json.loads(options), engine.stop_requested)
+        with self._waiting():
+            pool = RewardPool(
+                source, self._functions.get(source), json.loads(options), engine.requested_stop, self._waiting
+            )
         return self._open.enter_context(closing(pool))
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        """For a wait with a deadline of its own, which the other ranks must not take for a stall."""
+        self._is_waiting = True
+        try:
+            yield
+        finally:
+            self._is_waiting = False
 
     def read_yaml(self, path: Path) -> str:
         try:
@@ -55,8 +105,8 @@ class Host(Console, Tracking):
         return yaml.safe_dump(json.loads(value), sort_keys=False, allow_unicode=True)
 
     def emit(self, result: str, text: str) -> None:
-        if self._results is None:
+        if self.results is None:
             if text:
                 self.print_result(text)
         elif result != "null":
-            self._results.append(json.loads(result))
+            self.results.append(json.loads(result))

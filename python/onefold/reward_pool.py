@@ -51,6 +51,7 @@ class _Worker:
                 stdin=subprocess.DEVNULL,
                 stdout=2,
                 start_new_session=True,
+                env={"RANK": "0", **os.environ},
             )
         self._replies = self._channel.makefile("rb")
         self.alive = True
@@ -89,8 +90,10 @@ class RewardPool:
         source: str,
         function: Callable[..., Any] | None,
         options: dict[str, Any],
-        stop_requested: Callable[[], bool],
+        stop_requested: Callable[[], int],
+        waiting: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> None:
+        self._waiting = waiting
         self._seconds = options["reward_timeout"]
         self._stop_requested = stop_requested
         self._threads = ThreadPoolExecutor(options["reward_workers"])
@@ -118,10 +121,11 @@ class RewardPool:
         else:
             batches = [[sample] for sample in rows]
         futures = [self._threads.submit(self._score_batch, batch) for batch in batches]
-        while wait(futures, timeout=0.1).not_done:
-            if self._stop_requested():
-                for worker in self._workers.copy():
-                    worker.kill()
+        with self._waiting():
+            while wait(futures, timeout=0.1).not_done:
+                if self._stop_requested():
+                    for worker in self._workers.copy():
+                        worker.kill()
         return [verdict for future in futures for verdict in future.result()]
 
     def close(self) -> None:

@@ -8,10 +8,20 @@ namespace onefold {
 
 struct BackendRequest {
   std::string device = "auto";
-  std::optional<DType> dtype;  // else the device's default
-  int64_t head_size = 0;       // fused attention supports only some
+  std::optional<DType> dtype;
+  KernelSizes sizes;
+  int64_t rank_on_host = 0;
+  int64_t ranks_on_host = 1;
 };
 
+// How many accelerators of this kind the process sees; 0 for "cpu".
+int64_t accelerator_count(const std::string& device);
+int64_t host_memory();
+
+// The device need not be present.
+DeviceProfile describe_device(const BackendRequest& request);
+// Refuses unless this host has a device for each of its ranks.
+void check_devices(const BackendRequest& request);
 std::unique_ptr<Backend> select_backend(const BackendRequest& request);
 
 }  // namespace onefold

@@ -12,6 +12,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/progress.h"
 
 namespace onefold {
 namespace {
@@ -47,7 +48,7 @@ void rename_durably(const fs::path& from, const fs::path& to) {
 
 // Runs `write` on a hidden sibling of `path`, which is removed again if that fails.
 fs::path stage(const fs::path& path, const std::function<void(const fs::path&)>& write) {
-  fs::path staging = hidden_sibling(path, kIncomplete);
+  fs::path staging = staging_path_of(path);
   fs::remove_all(staging);
   try {
     write(staging);
@@ -82,6 +83,7 @@ void File::read_at(int64_t offset, std::span<char> destination) const {
     if (count <= 0) cannot_read(path_, count == 0 ? "it ends early" : system_reason());
     offset += count;
     destination = destination.subspan(count);
+    mark_progress();
   }
 }
 
@@ -90,6 +92,7 @@ void File::read_in_parts(const std::function<void(std::string_view)>& consume) {
   while (const ssize_t count = ::read(descriptor_, buffer.data(), buffer.size())) {
     if (count < 0) cannot_read(path_, system_reason());
     consume({buffer.data(), static_cast<size_t>(count)});
+    mark_progress();
   }
 }
 
@@ -98,12 +101,14 @@ void File::write(std::string_view bytes) {
     const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
     if (count < 0) cannot_write(path_, system_reason());
     bytes.remove_prefix(count);
+    mark_progress();
   }
 }
 
 void File::sync() {
   // EINVAL: a pipe, or a file system that has nothing to sync.
   if (::fsync(descriptor_) != 0 && errno != EINVAL) cannot_write(path_, system_reason());
+  mark_progress();
 }
 
 // Some network file systems have no locks. That is no reason to refuse a run.
@@ -146,6 +151,8 @@ void publish_directory(const fs::path& path, const std::function<void(const fs::
   discard_directory(path);
   rename_durably(staged, path);
 }
+
+fs::path staging_path_of(const fs::path& path) { return hidden_sibling(path, kIncomplete); }
 
 void discard_directory(const fs::path& path) {
   if (!fs::exists(path)) return;

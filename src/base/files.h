@@ -45,6 +45,8 @@ void write_file_atomically(const fs::path& path, std::string_view contents);
 // Fills a hidden sibling of `path`, syncs it and only then renames it, so `path` is never half written.
 void publish_directory(const fs::path& path, const std::function<void(const fs::path&)>& fill);
 
+// That sibling.
+fs::path staging_path_of(const fs::path& path);
 // Renames before it deletes, so `path` is never half deleted.
 void discard_directory(const fs::path& path);
 

@@ -6,14 +6,21 @@
 #include <string_view>
 #include <tuple>
 
+#include "base/progress.h"
+
 namespace onefold {
 namespace {
 
-std::atomic<int> received_signal = 0;
+std::atomic<int> received = 0;
+std::atomic<int> requested = 0;
+std::atomic<bool> only_recording = false;
+std::atomic<bool> deferred = false;
 
 void on_signal(int number) {
-  const int earlier = received_signal.exchange(number);
+  const int earlier = received.exchange(number);
   if (earlier == SIGINT && number == SIGINT) _exit(128 + SIGINT);
+  if (only_recording) return;
+  requested = number;
   constexpr std::string_view kNotice = "\nstopping; press Ctrl-C again to quit at once, without saving\n";
   if (number == SIGINT) std::ignore = write(STDERR_FILENO, kNotice.data(), kNotice.size());
 }
@@ -21,6 +28,7 @@ void on_signal(int number) {
 }  // namespace
 
 StopSignalScope::StopSignalScope() {
+  requested = 0;
   struct sigaction action{};
   action.sa_handler = on_signal;
   action.sa_flags = SA_RESTART;
@@ -31,13 +39,27 @@ StopSignalScope::StopSignalScope() {
 StopSignalScope::~StopSignalScope() {
   sigaction(SIGINT, &outer_interrupt_, nullptr);
   sigaction(SIGTERM, &outer_terminate_, nullptr);
-  received_signal = 0;
+  received = 0;
+  requested = 0;
+  only_recording = false;
 }
 
-bool stop_requested() { return received_signal != 0; }
+void only_record_signals() { only_recording = true; }
 
+int received_signal() { return received; }
+
+void request_stop(int signal) { requested = signal; }
+
+int requested_stop() { return requested; }
+
+// Every long loop passes here.
 void throw_if_stop_requested() {
-  if (stop_requested()) throw Interrupted(received_signal);
+  mark_progress();
+  if (requested != 0 && !deferred) throw Interrupted(requested);
 }
+
+DeferredStop::DeferredStop(bool defer) { deferred = defer; }
+
+DeferredStop::~DeferredStop() { deferred = false; }
 
 }  // namespace onefold

@@ -7,6 +7,7 @@ namespace onefold {
 
 struct Interrupted : std::runtime_error {
   explicit Interrupted(int number) : std::runtime_error("stopped by a signal"), signal(number) {}
+
   int signal;
 };
 
@@ -24,7 +25,23 @@ class StopSignalScope {
   struct sigaction outer_terminate_{};
 };
 
-bool stop_requested();
+// A launcher also signals the survivors of a failed job. So on a rank a signal is only recorded, and the host
+// calls request_stop() once it knows that the whole job was meant.
+void only_record_signals();
+int received_signal();
+void request_stop(int signal);
+
+// The signal that asked for a stop, or 0.
+int requested_stop();
 void throw_if_stop_requested();
+
+// While it lives, throw_if_stop_requested() does nothing: ranks that are to save must all stop at one point.
+class DeferredStop {
+ public:
+  explicit DeferredStop(bool defer);
+  ~DeferredStop();
+  DeferredStop(const DeferredStop&) = delete;
+  DeferredStop& operator=(const DeferredStop&) = delete;
+};
 
 }  // namespace onefold

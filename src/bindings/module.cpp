@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "base/error.h"
+#include "base/progress.h"
 #include "base/stop_signal.h"
 #include "bindings/python_host.h"
 #include "commands/commands.h"
@@ -28,6 +29,8 @@ void run(const Arguments& arguments, py::object python_host) {
     run_command_line(arguments, *host);
   } catch (const Refusal& error) {
     raise_in_python("RefusedError", message_of(error));
+  } catch (const PeerLost& error) {
+    raise_in_python("PeerLostError", message_of(error));
   } catch (const Failure& error) {
     raise_in_python("FailedError", message_of(error));
   } catch (const Interrupted& stop) {
@@ -40,5 +43,8 @@ void run(const Arguments& arguments, py::object python_host) {
 
 PYBIND11_MODULE(_core, module) {
   module.def("run", &onefold::run);
-  module.def("stop_requested", &onefold::stop_requested);
+  module.def("received_signal", &onefold::received_signal);
+  module.def("request_stop", &onefold::request_stop);
+  module.def("requested_stop", &onefold::requested_stop);
+  module.def("progress_count", &onefold::progress_count);
 }

@@ -5,11 +5,22 @@
 
 #include "base/error.h"
 #include "base/stop_signal.h"
+#include "parallel/c10d_communicator.h"
 
 namespace onefold {
 namespace {
 
 namespace py = pybind11;
+
+// Through pybind11's conduit, which works although torch was built with another version of pybind11.
+std::shared_ptr<Communicator> communicator_of(const py::object& group) {
+  void* const backend = py::detail::try_raw_pointer_ephemeral_from_cpp_conduit(group, &c10d_backend_type());
+  if (backend == nullptr)
+    fail(
+        "torch's process group cannot be used from C++; rebuild Onefold with the kind of compiler that built "
+        "torch");
+  return c10d_communicator(backend);
+}
 
 // A Python object that can be called and dropped without holding the GIL. JSON crosses as text.
 class PythonObject {
@@ -30,6 +41,8 @@ class PythonObject {
       const py::object result = handle_.attr(method)(to_python(args)...);
       if constexpr (std::is_same_v<Result, PythonObject>) {
         return PythonObject(result);
+      } else if constexpr (std::is_same_v<Result, std::shared_ptr<Communicator>>) {
+        return communicator_of(result);
       } else if constexpr (std::is_same_v<Result, Json>) {
         return Json::parse(result.cast<std::string>());
       } else if constexpr (!std::is_void_v<Result>) {
@@ -114,6 +127,13 @@ class PythonHost final : public Host {
   }
   Json read_yaml(const fs::path& path) override { return object_.call<Json>("read_yaml", path); }
   std::string to_yaml(const Json& value) override { return object_.call<std::string>("to_yaml", value); }
+
+  void launch_ranks(const std::string& request) override { object_.call("launch_ranks", request); }
+  void join_ranks(double timeout_seconds) override { object_.call("join_ranks", timeout_seconds); }
+  std::shared_ptr<Communicator> connect(const std::string& name, const Shape& ranks,
+                                        const std::string& device) override {
+    return object_.call<std::shared_ptr<Communicator>>("connect", name, ranks, device);
+  }
 
   void emit(const Json& result, const std::string& text) override { object_.call("emit", result, text); }
   void message(const std::string& line) override { object_.call("message", line); }

@@ -3,7 +3,7 @@
 #include <array>
 
 #include "base/error.h"
-#include "checkpoint/pretrained.h"
+#include "checkpoint/pretrained_weights.h"
 
 namespace onefold {
 namespace {
@@ -18,7 +18,10 @@ constexpr std::array kUnsupportedFeatures{
     "fan_in_fan_out",  "layer_replication",      "trainable_token_indices",
     "use_qalora",      "alora_invocation_tokens"};
 
-std::string key_of(const std::string& parameter) { return std::string(kKeyPrefix) + parameter; }
+// By the path in the base's own architecture: a server that finds another ignores the adapter silently.
+std::string path_in(const ModelSpec& base, const std::string& name) {
+  return base.is_part_of_multimodal ? with_language_model_root(with_plain_root(name)) : with_plain_root(name);
+}
 
 void check_supported(const Json& config, const fs::path& path) {
   if (member(config, "peft_type") != "LORA") {
@@ -44,15 +47,15 @@ PeftAdapter::PeftAdapter(const fs::path& folder, const ModelSpec& base) : folder
   const Json config = read_json_object(folder / kConfigFile);
   check_supported(config, folder / kConfigFile);
   spec_ = lora_from_config(config);
-  files_.open(folder / kWeightsFile);
+  files_->open(folder / kWeightsFile);
 
   // The tensors say which modules are adapted, whatever patterns the config used to choose them.
   const std::set<std::string> adaptable = adaptable_modules(base);
-  for (const std::string& key : files_.names()) {
+  for (const std::string& key : files_->names()) {
     const bool is_factor =
         key.starts_with(kKeyPrefix) && (key.ends_with(".lora_A.weight") || key.ends_with(".lora_B.weight"));
-    const std::string module =
-        is_factor ? key.substr(kKeyPrefix.size(), key.rfind(".lora_") - kKeyPrefix.size()) : "";
+    const std::string name = is_factor ? with_plain_root(key.substr(kKeyPrefix.size())) : "";
+    const std::string module = name.substr(0, name.rfind(".lora_"));
     if (!adaptable.contains(module)) {
       refuse(
           "{} holds {}, which adapts no projection in this model's layers; check --model, or merge the "
@@ -60,29 +63,23 @@ PeftAdapter::PeftAdapter(const fs::path& folder, const ModelSpec& base) : folder
           folder.string(), key);
     }
     spec_.modules.insert(module);
+    keys_[name] = key;
   }
   if (spec_.modules.empty())
     refuse("{} holds no tensors; save the adapter again", (folder / kWeightsFile).string());
 }
 
-void PeftAdapter::load_into(const Decoder& model) const {
-  for (const Parameter* factor : model.parameters().of_kind(ParameterKind::kAdapter)) {
-    model.parameters().load(*factor, read_checked(files_, key_of(factor->name), factor->shape, folder_));
-  }
-}
-
-void PeftAdapter::merge_into(const Decoder& model) const {
-  for (const std::string& module : spec_.modules) {
-    const Parameter& target = model.parameters().at(module + ".weight");
-    const Tensor a =
-        read_checked(files_, key_of(module + ".lora_A.weight"), {spec_.rank, target.shape[1]}, folder_);
-    const Tensor b =
-        read_checked(files_, key_of(module + ".lora_B.weight"), {target.shape[0], spec_.rank}, folder_);
-    target.assign(merged_weight(target.master, a, b, spec_.scale()));
-  }
+WeightSource PeftAdapter::source() const {
+  return [this](const ParameterSpec& factor, const Region& region) {
+    const std::string key = keys_.contains(factor.name) ? keys_.at(factor.name) : factor.name;
+    check_tensor(*files_, key, factor.shape, folder_);
+    return read_region({{files_, key, Region::whole(factor.shape)}}, region);
+  };
 }
 
 Json adapter_config(const LoraSpec& lora, const ModelSpec& base, const std::string& base_name) {
+  std::vector<std::string> targets = targets_of(base, lora.modules);
+  for (std::string& target : targets) target = path_in(base, target);
   const bool whole_alpha = lora.alpha == std::floor(lora.alpha);
   return {{"peft_type", "LORA"},
           {"task_type", "CAUSAL_LM"},
@@ -91,7 +88,7 @@ Json adapter_config(const LoraSpec& lora, const ModelSpec& base, const std::stri
           {"lora_alpha", whole_alpha ? Json(static_cast<int64_t>(lora.alpha)) : Json(lora.alpha)},
           {"lora_dropout", lora.dropout},
           {"use_rslora", lora.rank_stabilized},
-          {"target_modules", targets_of(base, lora.modules)},
+          {"target_modules", targets},
           {"bias", "none"},
           {"inference_mode", true}};
 }
@@ -103,15 +100,32 @@ LoraSpec lora_from_config(const Json& config) {
           .rank_stabilized = member_or(config, "use_rslora", false)};
 }
 
-void write_adapter(const fs::path& folder, const Json& config, std::vector<TensorSource> factors) {
-  for (TensorSource& factor : factors) factor.name = key_of(factor.name);
+void write_adapter(const fs::path& folder, const ModelSpec& base, const Json& config,
+                   std::vector<TensorSource> factors) {
+  for (TensorSource& factor : factors) factor.name = std::string(kKeyPrefix) + path_in(base, factor.name);
   write_safetensors(folder / kWeightsFile, std::move(factors));
   write_json(folder / kConfigFile, config);
 }
 
-Tensor merged_weight(const Tensor& weight, const Tensor& a, const Tensor& b, double scale) {
-  const auto wide = [](const Tensor& tensor) { return tensor.to(at::kCPU, at::kFloat); };
-  return wide(weight).addmm(wide(b), wide(a), /*beta=*/1, scale);
+WeightSource with_adapter_merged(WeightSource base, WeightSource factors, LoraSpec lora) {
+  return [base = std::move(base), factors = std::move(factors), lora = std::move(lora)](
+             const ParameterSpec& parameter, const Region& region) {
+    Tensor weight = base(parameter, region);
+    const std::string module = parameter.name.substr(0, parameter.name.rfind('.'));
+    if (!parameter.name.ends_with(".weight") || !lora.modules.contains(module)) return weight;
+    const std::vector<Slice> rank{{0, lora.rank}};
+    const Tensor a = factors({.name = module + ".lora_A.weight",
+                              .shape = {lora.rank, parameter.shape[1]},
+                              .kind = ParameterKind::kAdapter},
+                             {{rank, region.slices[1]}});
+    const Tensor b = factors({.name = module + ".lora_B.weight",
+                              .shape = {parameter.shape[0], lora.rank},
+                              .kind = ParameterKind::kAdapter},
+                             {{region.slices[0], rank}});
+    if (!weight.defined()) return weight;  // it was gathered on another rank
+    const auto wide = [](const Tensor& tensor) { return tensor.to(at::kCPU, at::kFloat); };
+    return wide(weight).addmm(wide(b), wide(a), /*beta=*/1, lora.scale());
+  };
 }
 
 }  // namespace onefold

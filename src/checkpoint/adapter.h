@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/safetensors.h"
+#include "checkpoint/pieces.h"
 #include "model/decoder.h"
 
 namespace onefold {
@@ -12,14 +12,14 @@ class PeftAdapter {
   PeftAdapter(const fs::path& folder, const ModelSpec& base);
 
   const LoraSpec& spec() const { return spec_; }
-  DType dtype() const { return files_.info(files_.names().front()).dtype; }
-  void load_into(const Decoder& model) const;
-  // Adds the adapter's product to the weights of a model that has no adapter of its own.
-  void merge_into(const Decoder& model) const;
+  DType dtype() const { return files_->info(files_->names().front()).dtype; }
+  // Of the factors. Valid while this object lives.
+  WeightSource source() const;
 
  private:
   fs::path folder_;
-  TensorFiles files_;
+  std::shared_ptr<TensorFiles> files_ = std::make_shared<TensorFiles>();
+  std::map<std::string, std::string> keys_;  // by parameter
   LoraSpec spec_;
 };
 
@@ -27,10 +27,11 @@ class PeftAdapter {
 Json adapter_config(const LoraSpec& lora, const ModelSpec& base, const std::string& base_name);
 LoraSpec lora_from_config(const Json& config);
 
-// `factors` carry the names of their Parameters.
-void write_adapter(const fs::path& folder, const Json& config, std::vector<TensorSource> factors);
+// `factors` carry the names of their Parameters, under either root.
+void write_adapter(const fs::path& folder, const ModelSpec& base, const Json& config,
+                   std::vector<TensorSource> factors);
 
-// weight + scale * b a, in fp32 on the host.
-Tensor merged_weight(const Tensor& weight, const Tensor& a, const Tensor& b, double scale);
+// Gives weight + scale * B A for the adapted modules, in fp32 on the host.
+WeightSource with_adapter_merged(WeightSource base, WeightSource factors, LoraSpec lora);
 
 }  // namespace onefold

@@ -8,17 +8,63 @@ namespace {
 constexpr const char* kFormat = "onefold-checkpoint";
 constexpr const char* kManifestFile = "manifest.json";
 constexpr const char* kStateFile = "state.json";
-constexpr const char* kTensorFile = "rank-00000.safetensors";
 
 std::string checksum_of(const Json& value) { return Checksum().add(value.dump()).hex(); }
 
-Json describe(const StateTensor& tensor, const Mesh& mesh) {
-  Json slices = Json::array();
-  for (const Slice& slice : tensor.layout.slices(tensor.shape, mesh))
-    slices.push_back({slice.start, slice.length});
-  const Json piece{
-      {"file", kTensorFile}, {"dimension", tensor.layout.dimension.value_or(0)}, {"slices", slices}};
-  return {{"shape", tensor.shape}, {"pieces", Json::array({piece})}};
+Json to_json(const Region& region) {
+  Json dimensions = Json::array();
+  for (const std::vector<Slice>& slices : region.slices) {
+    Json& pairs = dimensions.emplace_back(Json::array());
+    for (const Slice& slice : slices) pairs.push_back({slice.start, slice.length});
+  }
+  return dimensions;
+}
+
+std::vector<Slice> slices_from(const Json& pairs) {
+  std::vector<Slice> slices;
+  for (const Json& pair : pairs) slices.push_back({pair.at(0), pair.at(1)});
+  return slices;
+}
+
+Region region_from(const Json& piece, const Shape& shape, int version) {
+  Region region = Region::whole(shape);
+  if (version == 1) {
+    region.slices.at(piece.at("dimension")) = slices_from(piece.at("slices"));
+  } else {
+    for (size_t i = 0; i < shape.size(); ++i) region.slices[i] = slices_from(piece.at("region").at(i));
+  }
+  return region;
+}
+
+// Returns what the manifest must say of it.
+Json write_own_file(const fs::path& staging, int64_t rank, const std::vector<StateTensor>& tensors) {
+  const std::string file = formatted("rank-{:05}.safetensors", rank);
+  std::vector<TensorSource> sources;
+  Json descriptions = Json::array();
+  for (const StateTensor& tensor : tensors) {
+    sources.push_back(TensorSource::of(tensor.name, tensor.values));
+    descriptions.push_back(
+        {{"name", tensor.name}, {"shape", tensor.shape}, {"region", to_json(tensor.region)}});
+  }
+  const std::string checksum = write_safetensors(staging / file, sources);
+  return {{"file", file}, {"checksum", checksum}, {"tensors", descriptions}};
+}
+
+void write_manifest(const fs::path& staging, std::map<std::string, std::string> checksums,
+                    const std::vector<Json>& rank_files) {
+  std::map<std::string, Json> tensors;
+  for (const Json& written : rank_files) {
+    checksums[written["file"]] = written["checksum"];
+    for (const Json& tensor : written["tensors"]) {
+      Json& entry = tensors[tensor["name"]];
+      entry["shape"] = tensor["shape"];
+      entry["pieces"].push_back({{"file", written["file"]}, {"region", tensor["region"]}});
+    }
+  }
+  Json manifest{
+      {"format", kFormat}, {"version", kCheckpointVersion}, {"files", checksums}, {"tensors", tensors}};
+  manifest["checksum"] = checksum_of(manifest);
+  File(staging / kManifestFile, File::Mode::kCreate).write(to_text(manifest));
 }
 
 // The checksum comes first: a damaged version number must not pass for a newer format.
@@ -32,85 +78,82 @@ Json read_manifest(const fs::path& folder) {
   return manifest;
 }
 
-void verify_files(const fs::path& folder, const Json& checksums) {
+void verify_own_files(const fs::path& folder, const Json& checksums, const World& world) {
+  int64_t index = 0;
   for (const auto& [name, checksum] : checksums.items()) {
     if (!fs::exists(folder / name)) refuse("{} is missing", name);
-    if (checksum != file_checksum(folder / name)) refuse("{} does not match its checksum", name);
+    if (index++ % world.size() == world.rank() && checksum != file_checksum(folder / name)) {
+      refuse("{} does not match its checksum", name);
+    }
   }
 }
 
-void blame_damage(const fs::path& folder, const std::function<void()>& read) {
+// Damage that any rank finds is damage for all.
+void blame_damage(const fs::path& folder, const World& world, const std::function<void()>& read) {
+  std::vector<std::string> problems;
   try {
     read();
   } catch (const Refusal& error) {
-    throw DamagedCheckpoint(formatted("the checkpoint {} is damaged: {}", folder.string(), error.what()));
+    problems.emplace_back(error.what());
   }
+  problems = world.to_leader(problems);
+  problems = world.from_leader([&] { return problems; });
+  if (!problems.empty())
+    throw DamagedCheckpoint(formatted("the checkpoint {} is damaged: {}", folder.string(), problems.front()));
 }
 
 }  // namespace
 
-void write_checkpoint(const fs::path& folder, const Mesh& mesh, const std::vector<StateTensor>& tensors,
-                      const Json& state, const std::function<void(const fs::path&)>& add_files) {
-  publish_directory(folder, [&](const fs::path& staging) {
-    add_files(staging);
-    File(staging / kStateFile, File::Mode::kCreate).write(to_text(state));
-    std::map<std::string, std::string> checksums;
-    for (const auto& entry : fs::recursive_directory_iterator(staging)) {
-      if (entry.is_regular_file()) checksums[entry.path().lexically_relative(staging)] = file_checksum(entry);
-    }
-
-    std::vector<TensorSource> sources;
-    Json descriptions = Json::object();
-    for (const StateTensor& tensor : tensors) {
-      sources.push_back(TensorSource::of(tensor.name, tensor.shard));
-      descriptions[tensor.name] = describe(tensor, mesh);
-    }
-    checksums[kTensorFile] = write_safetensors(staging / kTensorFile, sources);
-
-    Json manifest{{"format", kFormat},
-                  {"version", kCheckpointVersion},
-                  {"files", checksums},
-                  {"tensors", descriptions}};
-    manifest["checksum"] = checksum_of(manifest);
-    File(staging / kManifestFile, File::Mode::kCreate).write(to_text(manifest));
-  });
+void write_checkpoint(const fs::path& folder, const World& world, const std::vector<StateTensor>& tensors,
+                      const std::function<Json(const fs::path&)>& describe) {
+  const auto write_with_all_ranks = [&] {
+    world.barrier();
+    return world.to_leader(
+        std::vector<Json>(1, write_own_file(staging_path_of(folder), world.rank(), tensors)));
+  };
+  if (world.leads()) {
+    publish_directory(folder, [&](const fs::path& staging) {
+      File(staging / kStateFile, File::Mode::kCreate).write(to_text(describe(staging)));
+      std::map<std::string, std::string> checksums;
+      for (const auto& entry : fs::recursive_directory_iterator(staging)) {
+        if (entry.is_regular_file())
+          checksums[entry.path().lexically_relative(staging)] = file_checksum(entry);
+      }
+      write_manifest(staging, checksums, write_with_all_ranks());
+    });
+  } else {
+    write_with_all_ranks();
+  }
+  world.barrier();
 }
 
-Checkpoint::Checkpoint(fs::path folder) : folder_(std::move(folder)) {
+Checkpoint::Checkpoint(fs::path folder, const World& world) : folder_(std::move(folder)) {
   Json manifest;
-  blame_damage(folder_, [&] { manifest = read_manifest(folder_); });
+  blame_damage(folder_, world, [&] { manifest = read_manifest(folder_); });
   if (manifest.at("version") > kCheckpointVersion) {
     refuse("{} has format version {}, and this release reads up to {}; upgrade Onefold", folder_.string(),
            to_text(manifest["version"]), kCheckpointVersion);
   }
-  blame_damage(folder_, [&] { verify_files(folder_, manifest.at("files")); });
+  blame_damage(folder_, world, [&] { verify_own_files(folder_, manifest.at("files"), world); });
   state_ = read_json_object(folder_ / kStateFile);
-  tensors_ = manifest.at("tensors");
-  for (const auto& file : manifest["files"].items()) {
-    if (file.key().ends_with(".safetensors")) files_[file.key()].open(folder_ / file.key());
+
+  std::map<std::string, std::shared_ptr<TensorFiles>> opened;
+  const int version = manifest["version"];
+  for (const auto& [name, entry] : manifest.at("tensors").items()) {
+    Stored& stored = tensors_[name] = {entry.at("shape")};
+    for (const Json& piece : entry.at("pieces")) {
+      const std::string file = piece.at("file");
+      if (!opened.contains(file)) (opened[file] = std::make_shared<TensorFiles>())->open(folder_ / file);
+      stored.pieces.push_back({opened[file], name, region_from(piece, stored.shape, version)});
+    }
   }
 }
 
 std::vector<std::string> Checkpoint::names() const {
   std::vector<std::string> names;
-  for (const auto& tensor : tensors_.items()) names.push_back(tensor.key());
+  names.reserve(tensors_.size());
+  for (const auto& tensor : tensors_) names.push_back(tensor.first);
   return names;
-}
-
-Tensor Checkpoint::read(const std::string& name) const {
-  Tensor whole;
-  for (const Json& piece : tensors_.at(name).at("pieces")) {
-    Tensor stored = files_.at(piece.at("file")).read(name);
-    if (stored.sizes() == shape(name)) return stored;
-    if (!whole.defined()) whole = stored.new_empty(shape(name));
-    const int64_t dimension = piece.at("dimension");
-    int64_t offset = 0;
-    for (const auto& [start, length] : piece.at("slices").get<std::vector<std::pair<int64_t, int64_t>>>()) {
-      whole.narrow(dimension, start, length).copy_(stored.narrow(dimension, offset, length));
-      offset += length;
-    }
-  }
-  return whole;
 }
 
 }  // namespace onefold

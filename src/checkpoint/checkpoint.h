@@ -2,25 +2,26 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "checkpoint/safetensors.h"
-#include "parallel/shard_layout.h"
+#include "checkpoint/pieces.h"
+#include "parallel/world.h"
 
 namespace onefold {
 
-constexpr int kCheckpointVersion = 1;
+constexpr int kCheckpointVersion = 2;
 
-// This rank's part of one tensor of the training state.
+// This rank's part of one tensor of the training state. No other rank has any of it.
 struct StateTensor {
   std::string name;
   Shape shape;  // of the whole tensor
-  ShardLayout layout;
-  Tensor shard;
+  Region region;
+  Tensor values;
 };
 
-// docs/checkpoints.md describes the format. `add_files` may put further files into the folder; they are
-// checksummed with the rest.
-void write_checkpoint(const fs::path& folder, const Mesh& mesh, const std::vector<StateTensor>& tensors,
-                      const Json& state, const std::function<void(const fs::path&)>& add_files);
+// Every rank writes its own tensors, at the same time. docs/checkpoints.md describes the format. The leader
+// calls `describe`, which gives the state and may put further files into the folder; they are checksummed
+// with the rest.
+void write_checkpoint(const fs::path& folder, const World& world, const std::vector<StateTensor>& tensors,
+                      const std::function<Json(const fs::path&)>& describe);
 
 struct DamagedCheckpoint : Refusal {
   using Refusal::Refusal;
@@ -28,22 +29,30 @@ struct DamagedCheckpoint : Refusal {
 
 class Checkpoint {
  public:
-  // Verifies every file. Throws DamagedCheckpoint, or a plain Refusal for a format that is too new.
-  explicit Checkpoint(fs::path folder);
+  // The ranks verify every file between them. All throw DamagedCheckpoint, or a plain Refusal for a format
+  // that is too new.
+  explicit Checkpoint(fs::path folder, const World& world = {});
 
   const fs::path& folder() const { return folder_; }
   const Json& state() const { return state_; }
+
   std::vector<std::string> names() const;
   bool contains(const std::string& name) const { return tensors_.contains(name); }
-  Shape shape(const std::string& name) const { return tensors_.at(name).at("shape"); }
-  // The whole tensor, whichever layout wrote it.
-  Tensor read(const std::string& name) const;
+  const Shape& shape(const std::string& name) const { return tensors_.at(name).shape; }
+  // Whichever layout wrote it.
+  Tensor read(const std::string& name, const Region& region) const {
+    return read_region(tensors_.at(name).pieces, region);
+  }
 
  private:
+  struct Stored {
+    Shape shape;
+    std::vector<Piece> pieces;
+  };
+
   fs::path folder_;
-  Json tensors_;
   Json state_;
-  std::map<std::string, TensorFiles> files_;
+  std::map<std::string, Stored> tensors_;
 };
 
 }  // namespace onefold

@@ -5,55 +5,82 @@
 namespace onefold {
 namespace {
 
-std::vector<TensorSource> with_adapters_merged(const Export& contents) {
-  std::map<std::string, std::function<Tensor()>> factors;
-  for (const TensorSource& factor : contents.adapters) factors[factor.name] = factor.fetch;
-
-  std::vector<TensorSource> tensors = contents.base;
-  for (TensorSource& tensor : tensors) {
-    if (!tensor.name.ends_with(".weight")) continue;
-    const std::string module = tensor.name.substr(0, tensor.name.rfind('.'));
-    const auto a = factors.find(module + ".lora_A.weight");
-    if (a == factors.end()) continue;
-    tensor.fetch = [weight = tensor.fetch, a = a->second, b = factors.at(module + ".lora_B.weight"),
-                    scale = lora_from_config(contents.adapter_config).scale()] {
-      return merged_weight(weight(), a(), b(), scale);
-    };
+std::vector<TensorSource> tensors_of(const Export& contents, ParameterKind kind,
+                                     const WeightSource& weights) {
+  std::vector<TensorSource> tensors;
+  for (const Parameter* parameter : contents.model.parameters().of_kind(kind)) {
+    const DType dtype = contents.naming.in_fp32.contains(parameter->name) ? at::kFloat : contents.dtype;
+    for (const StoredTensor& stored : contents.naming.tensors_of(*parameter)) {
+      const int64_t row_dimension = std::ssize(parameter->shape) - std::ssize(stored.shape);
+      tensors.push_back({stored.name,
+                         {dtype, stored.shape},
+                         [&weights, parameter, row_dimension, region = stored.region](Slice rows) {
+                           return weights(*parameter, region.narrowed(row_dimension, rows));
+                         }});
+    }
   }
   return tensors;
 }
 
+void write_model_weights(const fs::path& folder, const std::vector<TensorSource>& tensors,
+                         int64_t shard_bytes) {
+  std::vector<std::vector<TensorSource>> shards(1);
+  int64_t total_bytes = 0;
+  int64_t shard_start = 0;
+  for (const TensorSource& tensor : in_writing_order(tensors)) {
+    if (!shards.back().empty() && total_bytes + tensor.info.bytes() - shard_start > shard_bytes) {
+      shards.emplace_back();
+      shard_start = total_bytes;
+    }
+    shards.back().push_back(tensor);
+    total_bytes += tensor.info.bytes();
+  }
+  if (shards.size() == 1) {
+    write_safetensors(folder / kModelWeightsFile, tensors);
+    return;
+  }
+  std::map<std::string, std::string> files;
+  for (size_t i = 0; i < shards.size(); ++i) {
+    const std::string file = formatted("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
+    write_safetensors(folder / file, shards[i]);
+    for (const TensorSource& tensor : shards[i]) files[tensor.name] = file;
+  }
+  write_json(folder / kModelIndexFile, {{"metadata", {{"total_size", total_bytes}}}, {"weight_map", files}});
+}
+
+// The other ranks supply their shards by asking for what the leader does, in the same order.
+void publish(const fs::path& folder, const World& world, const std::vector<TensorSource>& tensors,
+             const std::function<void(const fs::path&)>& write) {
+  if (world.leads()) {
+    publish_directory(folder, write);
+  } else {
+    for (const TensorSource& tensor : in_writing_order(tensors))
+      tensor.for_each_part([](const Tensor& /*part*/) {});
+  }
+  world.barrier();
+}
+
 }  // namespace
 
-void export_model(const fs::path& folder, const Export& contents) {
-  publish_directory(folder, [&](const fs::path& staging) {
-    write_model_weights(staging, with_adapters_merged(contents));
+void export_model(const fs::path& folder, const Export& contents, int64_t shard_bytes) {
+  const std::optional<LoraSpec>& lora = contents.model.lora();
+  const WeightSource weights =
+      lora ? with_adapter_merged(contents.weights, contents.weights, *lora) : contents.weights;
+  std::vector<TensorSource> tensors = tensors_of(contents, ParameterKind::kBase, weights);
+  const World& world = contents.model.mesh().world();
+  if (world.leads()) tensors.insert(tensors.end(), contents.carried.begin(), contents.carried.end());
+  publish(folder, world, tensors, [&](const fs::path& staging) {
+    write_model_weights(staging, tensors, shard_bytes);
     contents.origin.write_side_files(staging, contents.dtype);
   });
 }
 
 void export_adapter(const fs::path& folder, const Export& contents) {
-  publish_directory(folder, [&](const fs::path& staging) {
-    write_adapter(staging, contents.adapter_config, contents.adapters);
+  const std::vector<TensorSource> factors = tensors_of(contents, ParameterKind::kAdapter, contents.weights);
+  publish(folder, contents.model.mesh().world(), factors, [&](const fs::path& staging) {
+    write_adapter(staging, contents.model.spec(), contents.adapter_config, factors);
     contents.origin.write_tokenizer_files(staging);
   });
-}
-
-std::vector<TensorSource> sources_of(const Decoder& model, ParameterKind kind) {
-  std::vector<TensorSource> sources;
-  for (const Parameter* parameter : model.parameters().of_kind(kind)) {
-    sources.push_back(TensorSource::of(parameter->name, parameter->weight.value));
-  }
-  return sources;
-}
-
-std::vector<TensorSource> sources_of(const TensorFiles& files, const std::vector<std::string>& names) {
-  std::vector<TensorSource> sources;
-  sources.reserve(names.size());
-  for (const std::string& name : names) {
-    sources.push_back({name, files.info(name), [&files, name] { return files.read(name); }});
-  }
-  return sources;
 }
 
 }  // namespace onefold

@@ -1,25 +1,28 @@
 #pragma once
 
+#include "checkpoint/naming.h"
 #include "checkpoint/pretrained.h"
 
 namespace onefold {
 
-// Trained tensors, from a live model or a checkpoint, on their way to Hugging Face files.
+// Weights, from a live model, a checkpoint or other files, on their way to Hugging Face files.
 struct Export {
-  const Pretrained& origin;            // gives the config and the tokenizer
-  DType dtype;                         // of the files
-  std::vector<TensorSource> base;      // the whole model, with the tensors that are carried over
-  std::vector<TensorSource> adapters;  // under the names of their Parameters
+  const Decoder& model;      // lists the parameters; an outline will do
+  WeightSource weights;      // of the base and of any adapter
+  const Pretrained& origin;  // gives the config and the tokenizer
+  DType dtype;               // of the files
+  Naming naming;
+  std::vector<TensorSource> carried;
   Json adapter_config;
 };
 
-// Both publish the folder in one step.
-// The model, with any adapters merged into it.
-void export_model(const fs::path& folder, const Export& contents);
-void export_adapter(const fs::path& folder, const Export& contents);
+constexpr int64_t kShardBytes = 5'000'000'000;
 
-std::vector<TensorSource> sources_of(const Decoder& model, ParameterKind kind);
-// The named tensors, as they are. `files` must outlive the result.
-std::vector<TensorSource> sources_of(const TensorFiles& files, const std::vector<std::string>& names);
+// Both publish the folder in one step, and hold a bounded part of one tensor at a time. Every rank of the
+// model makes the call, and the leader writes.
+
+// The model, with any adapter merged into it.
+void export_model(const fs::path& folder, const Export& contents, int64_t shard_bytes = kShardBytes);
+void export_adapter(const fs::path& folder, const Export& contents);
 
 }  // namespace onefold

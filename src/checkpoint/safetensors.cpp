@@ -94,21 +94,59 @@ std::vector<std::string> TensorFiles::names() const {
   return names;
 }
 
-Tensor TensorFiles::read(const std::string& name) const {
+Tensor TensorFiles::read(const std::string& name, const Shape& start, const Shape& shape) const {
   const Entry& entry = entries_.at(name);
-  Tensor tensor = at::empty(entry.info.shape, entry.info.dtype);
-  entry.file->read_at(entry.offset, {static_cast<char*>(tensor.data_ptr()), tensor.nbytes()});
+  const Shape& whole = entry.info.shape;
+  Tensor tensor = at::empty(shape, entry.info.dtype);
+  // The box is contiguous in the file from the last dimension on that it cuts.
+  int64_t run_bytes = tensor.element_size();
+  for (size_t dimension = shape.size(); dimension-- > 0;) {
+    run_bytes *= shape[dimension];
+    if (shape[dimension] != whole[dimension]) break;
+  }
+  for (int64_t done = 0; done < byte_count(tensor); done += run_bytes) {
+    int64_t offset = entry.offset;
+    int64_t stride = tensor.element_size();
+    int64_t index = done / tensor.element_size();
+    for (size_t dimension = shape.size(); dimension-- > 0;) {
+      offset += (start[dimension] + (index % shape[dimension])) * stride;
+      index /= shape[dimension];
+      stride *= whole[dimension];
+    }
+    entry.file->read_at(offset,
+                        {static_cast<char*>(tensor.data_ptr()) + done, static_cast<size_t>(run_bytes)});
+  }
   return tensor;
 }
 
+Tensor TensorFiles::read_rows(const std::string& name, Slice rows) const {
+  Shape shape = info(name).shape;
+  Shape start(shape.size());
+  if (!shape.empty()) std::tie(start[0], shape[0]) = std::pair(rows.start, rows.length);
+  return read(name, start, shape);
+}
+
 TensorSource TensorSource::of(std::string name, const Tensor& tensor) {
-  return {std::move(name), {tensor.scalar_type(), tensor.sizes().vec()}, [tensor] { return tensor; }};
+  return {std::move(name), {tensor.scalar_type(), tensor.sizes().vec()}, [tensor](Slice rows) {
+            return tensor.narrow(0, rows.start, rows.length);
+          }};
+}
+
+void TensorSource::for_each_part(const std::function<void(const Tensor&)>& use) const {
+  const int64_t values = c10::multiply_integers(info.shape);
+  if (values == 0) return;
+  const int64_t rows = info.shape.empty() ? 1 : info.shape[0];
+  for_each_row_range(rows, values / rows, [&](Slice part) { use(fetch(part)); });
+}
+
+std::vector<TensorSource> in_writing_order(std::vector<TensorSource> tensors) {
+  std::ranges::stable_sort(tensors, std::greater(),
+                           [](const auto& tensor) { return c10::elementSize(tensor.info.dtype); });
+  return tensors;
 }
 
 std::string write_safetensors(const fs::path& path, std::vector<TensorSource> tensors) {
-  // Widest first, so that every tensor is aligned for readers that map the file.
-  std::ranges::stable_sort(tensors, std::greater(),
-                           [](const auto& tensor) { return c10::elementSize(tensor.info.dtype); });
+  tensors = in_writing_order(std::move(tensors));
   Json header{{"__metadata__", {{"format", "pt"}}}};
   int64_t offset = 0;
   for (const auto& [name, info, fetch] : tensors) {
@@ -129,9 +167,12 @@ std::string write_safetensors(const fs::path& path, std::vector<TensorSource> te
   write(bytes_of(std::vector<int64_t>{std::ssize(header_text)}));
   write(header_text);
   for (const TensorSource& source : tensors) {
-    const Tensor host = source.fetch().to(at::kCPU, source.info.dtype).contiguous();
-    write({static_cast<const char*>(host.const_data_ptr()), host.nbytes()});
+    source.for_each_part([&](const Tensor& part) {
+      const Tensor host = part.to(at::kCPU, source.info.dtype).contiguous();
+      write({static_cast<const char*>(host.const_data_ptr()), host.nbytes()});
+    });
   }
+  file.sync();
   return checksum.hex();
 }
 

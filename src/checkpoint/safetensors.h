@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "base/files.h"
-#include "base/tensor.h"
+#include "parallel/region.h"
 
 namespace onefold {
 
@@ -23,7 +23,10 @@ class TensorFiles {
   bool contains(const std::string& name) const { return entries_.contains(name); }
   std::vector<std::string> names() const;
   const TensorInfo& info(const std::string& name) const { return entries_.at(name).info; }
-  Tensor read(const std::string& name) const;
+  // A box of the tensor, and no other bytes.
+  Tensor read(const std::string& name, const Shape& start, const Shape& shape) const;
+  // A scalar is its own only row.
+  Tensor read_rows(const std::string& name, Slice rows) const;
 
  private:
   struct Entry {
@@ -35,16 +38,20 @@ class TensorFiles {
   std::map<std::string, Entry> entries_;
 };
 
-// A tensor that is fetched only when its turn comes, so that writing holds one at a time.
+// A tensor that is fetched a few rows at a time, when their turn comes, so that writing needs one small
+// buffer.
 struct TensorSource {
   static TensorSource of(std::string name, const Tensor& tensor);
+  void for_each_part(const std::function<void(const Tensor&)>& use) const;
 
   std::string name;
   TensorInfo info;
-  std::function<Tensor()> fetch;  // on any device, of any dtype
+  std::function<Tensor(Slice rows)> fetch;  // on any device, of any dtype
 };
 
-// Returns the file's checksum.
+// Widest dtype first, so that every tensor is aligned for readers that map the file.
+std::vector<TensorSource> in_writing_order(std::vector<TensorSource> tensors);
+// Syncs the file, and returns its checksum.
 std::string write_safetensors(const fs::path& path, std::vector<TensorSource> tensors);
 
 }  // namespace onefold

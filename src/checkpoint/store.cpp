@@ -36,10 +36,11 @@ std::vector<int64_t> CheckpointStore::steps() const {
   return steps;
 }
 
-std::optional<Checkpoint> CheckpointStore::newest_whole() const {
-  for (auto candidates = steps(); !candidates.empty(); candidates.pop_back()) {
+std::optional<Checkpoint> CheckpointStore::newest_whole(const World& world) const {
+  for (auto candidates = world.from_leader([&] { return steps(); }); !candidates.empty();
+       candidates.pop_back()) {
     try {
-      return Checkpoint(path_of(candidates.back()));
+      return Checkpoint(path_of(candidates.back()), world);
     } catch (const DamagedCheckpoint& damage) {
       warn("{}; {}", damage.what(),
            candidates.size() > 1 ? "trying the one before it" : "there is no earlier one");

@@ -15,8 +15,9 @@ class CheckpointStore {
   // Ascending.
   std::vector<int64_t> steps() const;
 
-  // Warns of each damaged checkpoint that it passes over.
-  std::optional<Checkpoint> newest_whole() const;
+  // Warns of each damaged checkpoint that it passes over. Every rank makes this call, and only the leader
+  // the later ones.
+  std::optional<Checkpoint> newest_whole(const World& world = {}) const;
   // Renames the checkpoints after `step`, which are damaged, so that they never count as ones to keep.
   void set_aside_after(int64_t step) const;
   // Keeps the `keep` newest and, with a link named "best", that of `best_step`.

@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/stop_signal.h"
-#include "commands/support/options.h"
+#include "commands/support/rank.h"
 
 namespace onefold {
 namespace {
@@ -26,6 +26,7 @@ constexpr auto kCommands = std::to_array<Command>({
     {"inspect", run_inspect, "Show each row as it will be trained"},
     {"grade", run_grade, "Score saved responses with a reward"},
     {"export", run_export, "Turn a checkpoint, or a model and an adapter, into Hugging Face files"},
+    {"plan", run_plan, "Show a job's layout and memory, without running it"},
 });
 
 std::string usage() {
@@ -51,10 +52,12 @@ void run_command_line(const Arguments& arguments, Host& host) {
     return;
   }
   const Command& command = find_command(arguments[0]);
-  const StopSignalScope signals;
   const LogSink to_host([&](const std::string& line) { host.message(line); });
   try {
+    const StopSignalScope signals;
     command.run({arguments.begin() + 1, arguments.end()}, host);
+  } catch (const LaunchRequested& request) {
+    host.launch_ranks(request.what());
   } catch (const HelpRequested& help) {
     host.emit({}, formatted("{}.\n{}", command.summary, help.what()));
   } catch (const c10::Error& error) {

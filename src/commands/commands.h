@@ -16,5 +16,6 @@ void run_score(const Arguments& arguments, Host& host);
 void run_inspect(const Arguments& arguments, Host& host);
 void run_grade(const Arguments& arguments, Host& host);
 void run_export(const Arguments& arguments, Host& host);
+void run_plan(const Arguments& arguments, Host& host);
 
 }  // namespace onefold

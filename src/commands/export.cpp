@@ -1,6 +1,7 @@
-#include "backends/select.h"
+
 #include "checkpoint/store.h"
 #include "commands/commands.h"
+#include "commands/support/device_options.h"
 #include "commands/support/model_source.h"
 #include "commands/support/training_state.h"
 
@@ -28,11 +29,6 @@ struct ExportOptions {
   std::string dtype = "auto";
 };
 
-BackendScope open_host(const ExportOptions& settings, DType trained_in) {
-  return BackendScope(
-      select_backend({.device = "cpu", .dtype = parse_dtype(settings.dtype).value_or(trained_in)}));
-}
-
 Checkpoint open_checkpoint(const fs::path& path) {
   if (fs::exists(path / "manifest.json")) return Checkpoint(path);
   auto newest =
@@ -47,7 +43,8 @@ void export_checkpoint(const ExportOptions& settings, const fs::path& output, Ho
   const Checkpoint checkpoint = open_checkpoint(settings.checkpoint);
   const Json& trained_with = checkpoint.state().at("options");
   const Json& adapter = member(checkpoint.state(), "adapter");
-  const BackendScope device = open_host(settings, parse_dtype(trained_with.at("dtype")).value_or(at::kFloat));
+  const DType dtype =
+      parse_dtype(settings.dtype).value_or(parse_dtype(trained_with.at("dtype")).value_or(at::kFloat));
   const Pretrained own_files(checkpoint.folder() / kCheckpointModelFolder);
   const ModelOptions base{.model = settings.model.model.empty() ? trained_with.at("model").get<std::string>()
                                                                 : settings.model.model,
@@ -60,26 +57,34 @@ void export_checkpoint(const ExportOptions& settings, const fs::path& output, Ho
   }
   const ParameterKind trained = lora ? ParameterKind::kAdapter : ParameterKind::kBase;
 
+  const Decoder model = Decoder::outline(own_files.spec(), lora);
+  const WeightSource saved = saved_weights(checkpoint, model.parameters(), trained);
+
   // The base model is read only for what the checkpoint lacks.
   if (lora ? settings.merge : !checkpoint.state().at("carried").empty()) {
     ModelSource source(base, host);
-    const auto model = source.load(lora, Trainable::kNothing);
-    restore_weights(checkpoint, model->parameters(), trained);
-    source.export_model(*model, output);
+    Export contents = source.describe(model, dtype);
+    contents.weights = [&, original = contents.weights](const ParameterSpec& parameter,
+                                                        const Region& region) {
+      return (parameter.kind == trained ? saved : original)(parameter, region);
+    };
+    export_model(output, contents);
     return;
   }
-  const Decoder model(own_files.spec(), lora, Trainable::kNothing);
-  restore_weights(checkpoint, model.parameters(), trained);
-  const Export contents{own_files, backend().dtype(), sources_of(model, ParameterKind::kBase),
-                        sources_of(model, ParameterKind::kAdapter), adapter};
-  (lora ? export_adapter : export_model)(output, contents);
+  const Export contents{
+      model, saved, own_files, dtype, Naming::from_json(member(checkpoint.state(), "naming")), {}, adapter};
+  if (lora) {
+    export_adapter(output, contents);
+  } else {
+    export_model(output, contents);
+  }
 }
 
 void export_merged(const ExportOptions& settings, const fs::path& output, Host& host) {
   ModelSource source(settings.model, host);
-  const BackendScope device =
-      open_host(settings, source.adapter_dtype() == at::kBFloat16 ? at::kBFloat16 : at::kFloat);
-  source.export_model(*source.load_frozen(), output);
+  const DType trained_in = source.adapter_dtype() == at::kBFloat16 ? at::kBFloat16 : at::kFloat;
+  const Decoder model = Decoder::outline(source.spec(), source.adapter_spec());
+  export_model(output, source.describe(model, parse_dtype(settings.dtype).value_or(trained_in)));
 }
 
 }  // namespace

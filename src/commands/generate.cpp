@@ -2,6 +2,8 @@
 #include "base/stopwatch.h"
 #include "commands/commands.h"
 #include "commands/support/evaluation.h"
+#include "commands/support/memory_advice.h"
+#include "commands/support/rank.h"
 #include "commands/support/row_output.h"
 
 namespace onefold {
@@ -35,26 +37,37 @@ void run_generate(const Arguments& arguments, Host& host) {
   options.parse(arguments, host);
 
   ModelSource source(settings.model, host);
-  const BackendScope device = settings.device.open(source.spec());
+  settings.device.settle(source.spec());
+  const Workload::Sampling sampling = settings.rollout.sampling(source.spec(), settings.device.layout);
+  const Rank rank(settings.device, source.spec(), options, host);
+  const World& world = rank.world();
+  MemoryPlan memory(
+      {.spec = source.spec(), .lora = source.adapter_spec(), .layout = sampling.layout, .sampling = sampling},
+      rank.device());
+  check_state_fits(memory);
+
   const Encoder encoder = source.make_encoder(settings.text);
-  const Rewards rewards = settings.reward.build(options, host);
-  const std::vector<Prompt> prompts =
-      encode_prompts(read_rows(settings.rollout.prompt_data), encoder,
-                     settings.rollout.prompt_rules(source.spec(), settings.text, settings.reward, rewards));
+  const Rewards rewards = world.leads() ? settings.reward.build(options, host) : Rewards();
+  const std::vector<Prompt> prompts = world.from_leader([&] {
+    return encode_prompts(
+        read_rows(settings.rollout.prompt_data), encoder,
+        settings.rollout.prompt_rules(source.spec(), settings.text, settings.reward, rewards));
+  });
   const RolloutConfig config = settings.rollout.config(encoder);
   const int64_t batch_size = settings.rollout.batch_size =
       std::min(settings.rollout.batch_size, std::ssize(prompts));
-  MemoryPlan memory(source.spec(), source.adapter_spec(), Trainable::kNothing, /*with_reference=*/false);
-  const SchedulerLimits limits = settings.rollout.settle(source.spec(), memory, longest_of(prompts), config);
-  memory.report();
-  const auto model = source.load_frozen();
-  RowOutput output(settings.output, settings.rollout.prompt_data, host);
+  const SchedulerLimits limits = settings.rollout.settle(memory, longest_of(prompts), config);
+  report(memory);
+  const auto model = source.load(source.adapter_spec(), Trainable::kNothing, {world, sampling.layout});
+
+  RowOutput output(world.leads() ? settings.output : "", settings.rollout.prompt_data, host);
 
   std::vector<AnswerGroup> groups;
   const int64_t all_answers = std::ssize(prompts) * config.answers;
-  const RolloutWorker worker(*model, encoder, rewards, limits, [&](int64_t done, int64_t /*of_batch*/) {
-    host.progress("sample", (std::ssize(groups) * config.answers) + done, all_answers, "");
-  });
+  const RolloutWorker worker(
+      *model, model->mesh(), encoder, rewards, limits, [&](int64_t done, int64_t /*of_batch*/) {
+        host.progress("sample", (std::ssize(groups) * config.answers) + done, all_answers, "");
+      });
   host.progress("sample", 0, all_answers, "");
   const Stopwatch watch;
   const std::vector<Draw> draws = draw_each(prompts, RandomKey(settings.model.seed) / "generate");

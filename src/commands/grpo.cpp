@@ -1,5 +1,6 @@
 #include "commands/commands.h"
 #include "commands/grpo_options.h"
+#include "commands/support/rank.h"
 #include "commands/support/training_run.h"
 
 namespace onefold {
@@ -33,7 +34,7 @@ class GrpoJob final : public Job {
     } else {
       PolicyObjective objective(step.experiences, settings_.loss);
       metrics = parts_.run.optimize(step.samples, objective);
-      metrics.update(objective.metrics());
+      metrics.update(objective.metrics(parts_.run.model().mesh()));
     }
     metrics.update(round_->metrics());
     metrics["perf/rollout_time"] = rollout_seconds;
@@ -86,7 +87,7 @@ class GrpoJob final : public Job {
     const Stopwatch watch;
     Collected collected = parts_.collector.collect(number, next_draw_);
     const double seconds = watch.seconds();
-    save_rollouts(number, collected.groups);
+    if (parts_.folder.world().leads()) save_rollouts(number, collected.groups);
     warn_if_flat(collected.metrics);
 
     std::vector<Trajectory> trajectories;
@@ -105,11 +106,10 @@ class GrpoJob final : public Job {
     for (const AnswerGroup& group : groups.first(
              settings_.save_rollouts ? groups.size() : std::min(std::ssize(groups), kGroupsSavedByDefault))) {
       for (const Trajectory& trajectory : group) {
-        const Prompt& prompt = parts_.collector.prompt_of(trajectory.group);
-        Json line = sample_line(trajectory, prompt);
+        Json line = sample_line_with_row(trajectory, parts_.collector.prompt_of(trajectory.group));
         line["advantage"] = trajectory.advantage;
         line["versions"] = trajectory.versions;
-        line["row"] = prompt.row;
+
         lines += to_text(line) + "\n";
       }
     }
@@ -164,31 +164,41 @@ void run_grpo(const Arguments& arguments, Host& host) {
 
   TrainingOptions& training = settings.training;
   RunFolder folder(training.output, host);
+  if (settings.reward.is_empty()) refuse("GRPO needs a reward; pass --rm-type or --custom-rm-path");
   settings.check();
   ModelSource source(training.model, host);
-  const BackendScope device = training.device.open(source.spec());
+  const Workload workload = settings.settle(options, source);
+  training.check_fits(workload);
+
+  const Rank rank(training.device, source.spec(), options, host);
+  const World& world = rank.world();
+  folder.open(world);
   const Encoder encoder = source.make_encoder(training.text);
-  const Rewards rewards = settings.reward.build(options, host);
+  const Rewards rewards = world.leads() ? settings.reward.build(options, host) : Rewards();
   const PromptRules rules =
       settings.rollout.prompt_rules(source.spec(), training.text, settings.reward, rewards);
-  const std::vector<Prompt> prompts = encode_prompts(read_rows(settings.rollout.prompt_data), encoder, rules);
+  const std::vector<Prompt> prompts = world.from_leader(
+      [&] { return encode_prompts(read_rows(settings.rollout.prompt_data), encoder, rules); });
   const CollectorConfig collection = settings.collector_config(encoder);
-  const Evaluation evaluation(settings.evaluation, collection.rollout, encoder, rules, training.model.seed);
+  const Evaluation evaluation(settings.evaluation, collection.rollout, encoder, rules, training.model.seed,
+                              world);
 
-  TrainingRun run(training, options, folder, source, plan_run(settings, prompts, evaluation), host);
+  MemoryPlan memory(workload, rank.device());
+  TrainingRun run(training, options, folder, source, memory, plan_run(settings, prompts, evaluation), host);
   run.reuse_size("kv_pool_tokens", settings.rollout.kv_pool_tokens);
   const SchedulerLimits limits = settings.rollout.settle(
-      source.spec(), run.memory(), std::max(longest_of(prompts), evaluation.longest_prompt()),
+      memory, std::max(longest_of(prompts), evaluation.longest_prompt()),
       std::ranges::max(collection.rollout, evaluation.config(), {}, &RolloutConfig::max_new_tokens));
-  const RolloutWorker worker(run.model(), encoder, rewards, limits, [&](int64_t done, int64_t all) {
+  const Mesh samplers(world, settings.rollout.sampling(source.spec(), workload.layout).layout);
+  const RolloutWorker worker(run.model(), samplers, encoder, rewards, limits, [&](int64_t done, int64_t all) {
     host.activity(done < all ? formatted("sampling {}/{}", done, all) : "");
   });
   Collector collector(worker, prompts, collection);
 
-  // With LoRA the reference is the same weights without the adapter.
   const bool with_kl = settings.loss.kl_coefficient != 0;
-  const auto frozen_copy =
-      with_kl && !run.model().lora() ? source.load(std::nullopt, Trainable::kNothing) : nullptr;
+  const auto frozen_copy = workload.copies_reference
+                               ? source.load(std::nullopt, Trainable::kNothing, run.model().mesh())
+                               : nullptr;
   const Decoder& reference = frozen_copy ? *frozen_copy : run.model();
   GrpoJob job(settings, {run, folder, worker, collector, evaluation, with_kl ? &reference : nullptr});
   run.train(job);

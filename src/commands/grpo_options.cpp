@@ -47,13 +47,13 @@ void GrpoOptions::declare(Options& options) {
               "Weigh every token alike, rather than every answer");
   options.add("disable-grpo-std-normalization", no_std_normalization,
               "Do not divide advantages by the group's deviation");
+  options.add("use-rollout-routing-replay", replays_routes,
+              "Train each token with the experts that the sampler chose for it");
   evaluation.declare(options);
   training.declare_rest(options);
 }
 
 void GrpoOptions::check() {
-  if (reward.types.empty() && reward.custom.empty())
-    refuse("GRPO needs a reward; pass --rm-type or --custom-rm-path");
   if (rollout.answers < 2)
     refuse("--n-samples-per-prompt 1 leaves nothing to compare an answer with; use 2 or more");
   if (rollout.temperature == 0)
@@ -82,8 +82,22 @@ void GrpoOptions::check() {
   loss.temperature = rollout.temperature;
 }
 
+Workload GrpoOptions::settle(const Options& options, const ModelSource& source) {
+  if (replays_routes && source.spec().experts.count == 0) {
+    warn("--use-rollout-routing-replay has no effect: the model has no experts");
+    replays_routes = false;
+  }
+  Workload workload = training.settle(options, source);
+  // With LoRA the reference is the same weights without the adapter.
+  workload.copies_reference = loss.kl_coefficient != 0 && !workload.lora;
+  workload.sampling = rollout.sampling(workload.spec, workload.layout);
+  return workload;
+}
+
 CollectorConfig GrpoOptions::collector_config(const Encoder& encoder) const {
-  return {.rollout = rollout.config(encoder),
+  RolloutConfig answers = rollout.config(encoder);
+  answers.sampling.records_routes = replays_routes;
+  return {.rollout = answers,
           .groups = rollout.batch_size,
           .seed = training.model.seed,
           .shuffle = shuffle,

@@ -11,11 +11,13 @@ struct GrpoOptions {
   void declare(Options& options);
   // Refuses options that contradict each other, and fills in `loss`.
   void check();
+  Workload settle(const Options& options, const ModelSource& source);
 
   int64_t samples_per_round() const { return rollout.batch_size * rollout.answers; }
   Round::Rules round_rules() const {
     return {batch_size.value_or(samples_per_round()), mask_truncated,
-            loss.kl_coefficient == 0 && loss.entropy_coefficient == 0};
+            loss.kl_coefficient == 0 && loss.entropy_coefficient == 0 &&
+                training.optimizer.balancing_coefficient == 0};
   }
   int64_t steps_per_round() const { return samples_per_round() / round_rules().samples_per_step; }
   CollectorConfig collector_config(const Encoder& encoder) const;
@@ -39,6 +41,7 @@ struct GrpoOptions {
   double overlong_penalty = 0;
   std::optional<int64_t> overlong_buffer;
   bool mask_truncated = false;
+  bool replays_routes = false;
 };
 
 }  // namespace onefold

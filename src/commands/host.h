@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "data/tokenizer.h"
+#include "parallel/communicator.h"
 #include "rl/rewards.h"
 
 namespace onefold {
@@ -23,7 +24,16 @@ class Host {
   virtual Json read_yaml(const fs::path& path) = 0;
   virtual std::string to_yaml(const Json& value) = 0;
 
-  // A result, and how it reads on standard output. Either may be empty.
+  // Runs the present command on this host's ranks, and throws the job's first error.
+  virtual void launch_ranks(const std::string& request) = 0;
+  // On a rank: waits for the others, refuses any of another build, and from then on ends the process if one
+  // fails, or if for this long one is silent or none makes progress.
+  virtual void join_ranks(double timeout_seconds) = 0;
+  // A group for tensors on this kind of device. Its members give the same name.
+  virtual std::shared_ptr<Communicator> connect(const std::string& name, const Shape& ranks,
+                                                const std::string& device) = 0;
+
+  // A result, and how it reads on standard output. Either may be empty. Only rank 0 prints, here and below.
   virtual void emit(const Json& result, const std::string& text) = 0;
   // These go to standard error. `activity` says what the current step is busy with.
   virtual void message(const std::string& line) = 0;

@@ -1,4 +1,5 @@
 #include "commands/commands.h"
+#include "commands/support/device_options.h"
 #include "commands/support/model_source.h"
 #include "data/examples.h"
 

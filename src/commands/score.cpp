@@ -1,6 +1,8 @@
 #include "commands/commands.h"
-#include "commands/support/memory_plan.h"
+#include "commands/support/batch_options.h"
+#include "commands/support/memory_advice.h"
 #include "commands/support/model_source.h"
+#include "commands/support/rank.h"
 #include "commands/support/row_output.h"
 #include "data/examples.h"
 #include "train/scorer.h"
@@ -60,15 +62,24 @@ void run_score(const Arguments& arguments, Host& host) {
   options.parse(arguments, host);
 
   ModelSource source(settings.model, host);
-  const BackendScope device = settings.device.open(source.spec());
-  std::vector<Example> examples = encode_examples(
-      read_rows(settings.datasets), source.make_encoder(settings.text), {settings.text.bad_rows()});
-  const MemoryPlan memory(source.spec(), source.adapter_spec(), Trainable::kNothing,
-                          /*with_reference=*/false);
-  const MicroBatchLimit limit = settings.batch.settle(memory, Activations::kForwardOnly);
-  memory.report();
-  const auto model = source.load_frozen();
-  RowOutput output(settings.output, settings.datasets, host);
+  settings.device.settle(source.spec());
+  const Rank rank(settings.device, source.spec(), options, host);
+  const World& world = rank.world();
+  MemoryPlan memory({source.spec(), source.adapter_spec(), settings.device.layout}, rank.device());
+  check_state_fits(memory);
+
+  std::vector<Example> examples = world.from_leader([&] {
+    return encode_examples(read_rows(settings.datasets), source.make_encoder(settings.text),
+                           {settings.text.bad_rows()});
+  });
+  int64_t longest = 1;
+  for (const Example& example : examples) longest = std::max(longest, example.length());
+  const MicroBatchLimit limit =
+      settings.batch.settle(memory, longest, std::clamp<int64_t>(std::ssize(examples), 1, kRowsAtOnce));
+  report(memory);
+  const auto model = source.load(source.adapter_spec(), Trainable::kNothing, {world, settings.device.layout});
+
+  RowOutput output(world.leads() ? settings.output : "", settings.datasets, host);
 
   const int64_t rows = std::ssize(examples);
   for (int64_t done = 0; done < rows; done += kRowsAtOnce) {

@@ -1,4 +1,6 @@
 #include "commands/commands.h"
+#include "commands/sft_options.h"
+#include "commands/support/rank.h"
 #include "commands/support/training_run.h"
 #include "data/examples.h"
 #include "data/order.h"
@@ -8,49 +10,11 @@
 namespace onefold {
 namespace {
 
-struct SftOptions {
-  void declare(Options& options) {
-    training.model.declare(options);
-    options.section("Data");
-    options.add("dataset", datasets, "Files or folders of rows; add #N for N rows, @[a:b] for a slice")
-        .required()
-        .names_a_path();
-    options.add("val-dataset", validation_sets, "Rows for the validation loss").names_a_path();
-    options.add("split-dataset-ratio", split_ratio, "Or hold out this share of --dataset")
-        .at_least(0)
-        .below(1);
-    options
-        .add("max-length", max_length,
-             formatted("Longer rows are dropped and counted (default: {})", kDefaultMaxLength))
-        .at_least(2);
-    options.add("split-turns", split_turns,
-                "Make a sample of each assistant turn, so that each keeps its reasoning");
-    options.add("packing", packing, "Fill each sample with rows, up to --max-length").fixed_for_a_run();
-    options.add("shuffle", shuffle, "Anew in each epoch").fixed_for_a_run();
-    options.add("global-batch-size", batch_size, "Samples in an optimizer step")
-        .at_least(1)
-        .fixed_for_a_run();
-    options.add("num-train-epochs", epochs, "Passes over the data").above(0).at_most(1e9);
-    options.add("train-iters", steps, "Optimizer steps, instead of --num-train-epochs").at_least(1);
-    training.declare_rest(options);
+struct SftData {
+  static auto fields(auto& self) {
+    return std::tie(self.training, self.validation, self.packs, self.longest_pack);
   }
 
-  TrainingOptions training{.lora = {.dropout = 0.05},
-                           .optimizer = {.full_lr = 1e-5, .decay = "cosine", .adamw = {.beta2 = 0.95}},
-                           .output = {.folder = "runs/sft"}};
-  std::vector<std::string> datasets;
-  std::vector<std::string> validation_sets;
-  double split_ratio = 0;
-  std::optional<int64_t> max_length;
-  bool split_turns = false;
-  bool packing = false;
-  bool shuffle = true;
-  int64_t batch_size = 16;
-  double epochs = 1;
-  std::optional<int64_t> steps;
-};
-
-struct SftData {
   std::vector<Example> training;
   std::vector<Example> validation;
   std::vector<Pack> packs;  // of `training`; one example each without --packing
@@ -70,7 +34,7 @@ std::vector<Row> hold_out(std::vector<Row>& rows, double share, int64_t seed) {
   return held;
 }
 
-SftData load_data(SftOptions& settings, const ModelSpec& spec, const Encoder& encoder) {
+SftData load_data(const SftOptions& settings, const ModelSpec& spec, const Encoder& encoder) {
   const bool validates = settings.split_ratio > 0 || !settings.validation_sets.empty();
   if (settings.split_ratio > 0 && !settings.validation_sets.empty())
     refuse("--val-dataset and --split-dataset-ratio are alternatives; drop one");
@@ -88,7 +52,6 @@ SftData load_data(SftOptions& settings, const ModelSpec& spec, const Encoder& en
                                     : read_rows(settings.validation_sets);
   SftData data{encode(rows), validates ? encode(held) : std::vector<Example>()};
   const int64_t max_length = settings.max_length.value_or(kDefaultMaxLength);
-  settings.max_length = max_length;
 
   std::vector<int64_t> lengths(data.training.size());
   std::ranges::transform(data.training, lengths.begin(), &Example::length);
@@ -166,9 +129,16 @@ void run_sft(const Arguments& arguments, Host& host) {
   TrainingOptions& training = settings.training;
   RunFolder folder(training.output, host);
   ModelSource source(training.model, host);
-  const BackendScope device = training.device.open(source.spec());
-  const SftData data = load_data(settings, source.spec(), source.make_encoder(training.text));
-  TrainingRun run(training, options, folder, source, plan_run(settings, data), host);
+  const Workload workload = training.settle(options, source);
+  training.check_fits(workload);
+
+  const Rank rank(training.device, source.spec(), options, host);
+  folder.open(rank.world());
+  const SftData data = rank.world().from_leader(
+      [&] { return load_data(settings, source.spec(), source.make_encoder(training.text)); });
+  settings.max_length = settings.max_length.value_or(kDefaultMaxLength);
+  MemoryPlan memory(workload, rank.device());
+  TrainingRun run(training, options, folder, source, memory, plan_run(settings, data), host);
   SftJob job(settings, data, run);
   run.train(job);
 }

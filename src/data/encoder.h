@@ -1,6 +1,7 @@
 #pragma once
 
 #include <set>
+#include <tuple>
 
 #include "data/chat_template.h"
 
@@ -13,6 +14,7 @@ struct Example {
   bool has_target() const {
     return length() > 1 && std::find(is_target.begin() + 1, is_target.end(), 1) != is_target.end();
   }
+  static auto fields(auto& self) { return std::tie(self.tokens, self.is_target, self.lost_reasoning); }
 
   TokenIds tokens;
   std::vector<uint8_t> is_target;

@@ -6,6 +6,10 @@
 namespace onefold {
 
 struct Prompt {
+  static auto fields(auto& self) {
+    return std::tie(self.index, self.tokens, self.content, self.label, self.row);
+  }
+
   int64_t index = 0;  // its row in the data
   TokenIds tokens;
   Json content;  // the text or the messages, before any template

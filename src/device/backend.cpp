@@ -1,12 +1,8 @@
 #include "device/backend.h"
 
 #include <exception>
-#include <limits>
-
-#include <ATen/ops/ones.h>
 
 #include "base/error.h"
-#include "base/stopwatch.h"
 
 namespace onefold {
 namespace {
@@ -22,31 +18,9 @@ std::string Backend::kernel_summary() const {
   return joined(
       {entry("attention", kernels_.attention), entry("decode", kernels_.paged_decode, "gathered pages"),
        entry("thin products", kernels_.thin_product), entry("large products", kernels_.large_product, "BLAS"),
-       entry("RMSNorm", kernels_.rms_norm), entry("dropout", kernels_.dropout),
-       entry("AdamW", kernels_.adamw)},
+       entry("grouped products", kernels_.grouped_product, "one by one"), entry("RMSNorm", kernels_.rms_norm),
+       entry("dropout", kernels_.dropout), entry("AdamW", kernels_.adamw)},
       ", ");
-}
-
-// Doubles the size until a product takes long enough to show the device's full rate.
-double Backend::measure_matmul_rate() {
-  constexpr double kLongEnough = 0.01;
-  constexpr int64_t kLargestSide = 8192;
-  for (int64_t side = 128;; side *= 2) {
-    const Tensor matrix = at::ones({side, side}, options());
-    const Tensor product = matrix.clone();
-    double fastest = std::numeric_limits<double>::infinity();
-    for (int trial = 0; trial < 4; ++trial) {
-      const Stopwatch watch;
-      if (kernels_.large_product) {
-        kernels_.large_product.run(product, matrix, matrix, /*accumulate=*/false);
-      } else {
-        product.addmm_(matrix, matrix, /*beta=*/0);
-      }
-      synchronize();
-      fastest = std::min(fastest, watch.seconds());
-    }
-    if (fastest >= kLongEnough || side == kLargestSide) return ratio(2 * side * side * side, fastest);
-  }
 }
 
 BackendScope::BackendScope(std::unique_ptr<Backend> backend) : backend_(std::move(backend)) {

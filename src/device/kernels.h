@@ -33,6 +33,13 @@ struct AdamWStep {
   double gradient_scale;
 };
 
+// The sizes of a model that decide whether a kernel can serve it.
+struct KernelSizes {
+  int64_t head = 0;
+  int64_t experts = 0;
+  int64_t expert_rows = 0;  // divides the length of every row of the experts' matrices
+};
+
 // The most rows that count as a thin product.
 constexpr int64_t kThinRows = 128;
 
@@ -47,7 +54,9 @@ struct Kernels {
   Kernel<Tensor(const Tensor& query, const Tensor& keys, const Tensor& values, const PagedLayout&)>
       paged_decode;
   Kernel<Tensor(const Tensor& input, const Tensor& weight)> thin_product;
-  Kernel<Tensor(const Tensor& input, const Tensor& row_keys, double probability)> dropout;
+  Kernel<Tensor(const Tensor& input, const Tensor& row_keys, double probability, int64_t first_feature)>
+      dropout;
+  Kernel<Tensor(const Tensor& input, const Tensor& matrices, const Tensor& ends)> grouped_product;
   // result [rows, columns], whose rows are dense, = or += left [rows, depth] x right [depth, columns].
   Kernel<void(const Tensor& result, const Tensor& left, const Tensor& right, bool accumulate)> large_product;
   Kernel<void(const AdamWTensors&, const AdamWStep&)> adamw;

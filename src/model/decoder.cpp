@@ -1,50 +1,95 @@
 #include "model/decoder.h"
 
+#include "base/progress.h"
 #include "device/backend.h"
 #include "ops/rows.h"
 
 namespace onefold {
 namespace {
 
-ops::Weight add_word_table(Parameters& parameters, const ModelSpec& spec, const std::string& name) {
-  return parameters.add(ParameterSpec{name, {spec.vocabulary, spec.hidden}, ShardLayout::rows()});
+ParameterSpec word_table(const ModelSpec& spec, const std::string& name) {
+  return {name, {spec.vocabulary, spec.hidden}, ShardLayout::rows()};
 }
 
-// This pipeline stage's range of layers.
-std::vector<Block> build_blocks(const Blueprint& blueprint) {
-  const Group& stage = blueprint.parameters.mesh()[Axis::kPipeline];
-  const auto first_layer = [&](int64_t rank) { return blueprint.spec.layers * rank / stage.size; };
-  std::vector<Block> blocks;
-  for (int64_t layer = first_layer(stage.rank); layer < first_layer(stage.rank + 1); ++layer) {
-    blocks.emplace_back(blueprint, layer);
+ops::VocabularySplit split_vocabulary(const ModelSpec& spec, const Mesh& mesh) {
+  ops::VocabularySplit split{mesh[Axis::kTensor]};
+  for (int64_t rank = 0; rank < split.group.size(); ++rank) {
+    split.words.push_back(word_table(spec, kHeadName).region(mesh.layout(), rank).slices[0][0]);
   }
+  return split;
+}
+
+int64_t last_stage(const Parameters& parameters) { return parameters.mesh().layout().pipeline - 1; }
+
+// Tied to the head, it is one parameter that two stages hold.
+ops::Weight add_embedding(Parameters& parameters, const ModelSpec& spec) {
+  parameters.begin_layer(
+      -1, spec.tied_head && last_stage(parameters) > 0 ? Shape{0, last_stage(parameters)} : Shape{0});
+  return parameters.add(word_table(spec, kEmbeddingName));
+}
+
+// Every stage lists the parameters of all layers, and keeps its own blocks.
+std::vector<Block> add_blocks(const Blueprint& blueprint) {
+  const Mesh& mesh = blueprint.parameters.mesh();
+  const Shape stage_layers = mesh.layout().stage_layers(std::ssize(blueprint.spec.layers));
+  std::vector<Block> blocks;
+  int64_t layer = 0;
+  for (int64_t stage = 0; stage < std::ssize(stage_layers); ++stage) {
+    for (const int64_t end = layer + stage_layers[stage]; layer < end; ++layer) {
+      blueprint.parameters.begin_layer(layer, {stage});
+      Block block(blueprint, layer);
+      if (stage == mesh[Axis::kPipeline].rank()) blocks.push_back(std::move(block));
+    }
+  }
+  blueprint.parameters.begin_layer(layer, {last_stage(blueprint.parameters)});
   return blocks;
 }
 
 }  // namespace
 
-Decoder::Decoder(ModelSpec spec, std::optional<LoraSpec> lora, Trainable trainable,
-                 const Placement& placement)
+Decoder::Decoder(ModelSpec spec, std::optional<LoraSpec> lora, Trainable trainable, Placement placement)
     : spec_(std::move(spec)),
       lora_(std::move(lora)),
-      parameters_(placement, trainable),
-      rotary_frequencies_(to_tensor(spec_.rotary_frequencies, backend().device())),
-      embedding_(add_word_table(parameters_, spec_, kEmbeddingName)),
-      blocks_(build_blocks({spec_, lora_, parameters_})),
+      rotary_frequencies_(placement.shapes_only ? Tensor()
+                                                : to_tensor(spec_.rotary_frequencies, backend().device())),
+      parameters_(std::move(placement), trainable),
+      vocabulary_(split_vocabulary(spec_, mesh())),
+      embedding_(add_embedding(parameters_, spec_)),
+      blocks_(add_blocks({spec_, lora_, parameters_})),
       final_norm_({spec_, lora_, parameters_}, "model.norm", spec_.hidden),
-      head_(spec_.tied_head ? embedding_ : add_word_table(parameters_, spec_, kHeadName)) {}
+      head_(spec_.tied_head ? embedding_ : parameters_.add(word_table(spec_, kHeadName))) {}
 
-Tensor Decoder::forward(const Batch& batch, SequenceState& state, const ForwardOptions& options) const {
+Decoder Decoder::outline(ModelSpec spec, std::optional<LoraSpec> lora, Trainable trainable,
+                         const Layout& layout) {
+  return {std::move(spec), std::move(lora), trainable, {Mesh::unconnected(layout), /*shapes_only=*/true}};
+}
+
+int64_t Decoder::layers_with_experts() const {
+  return std::ranges::count_if(blocks_,
+                               [&](const Block& block) { return spec_.layers[block.layer()].has_experts; });
+}
+
+Tensor Decoder::forward(const Batch& batch, SequenceState& state, const ForwardOptions& options,
+                        const Tensor& input) const {
   const Pass pass{&state,
+                  split_of(batch),
                   ops::rotary_angles(batch.positions, rotary_frequencies_, backend().dtype()),
                   {options.use_adapters, batch.dropout_keys}};
-  Tensor hidden = ops::embedding(embedding_, batch.tokens);
+  const Group& stage = mesh()[Axis::kPipeline];
+  Tensor hidden = stage.is_first() ? ops::sum_and_scatter_tokens(
+                                         ops::embedding(embedding_, batch.tokens, vocabulary_), pass.tokens)
+                                   : input;
   for (const Block& block : blocks_) {
     hidden = options.recompute
-                 ? ops::recomputed(hidden, [&block, pass](const Tensor& x) { return block(x, pass); })
+                 ? ops::recomputed({hidden}, [&block, pass](const Tensors& x) { return block(x[0], pass); })
                  : block(hidden, pass);
+    if (options.on_gradients && hidden.requires_grad()) {
+      hidden.register_hook([done = options.on_gradients,
+                            next = block.layer() + 1](const Tensor& /*gradient*/) { done(next); });
+    }
+    mark_progress();
   }
-  return final_norm_(hidden);
+  return stage.is_last() ? ops::gather_tokens(final_norm_(hidden), pass.tokens) : hidden;
 }
 
 }  // namespace onefold

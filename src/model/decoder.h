@@ -1,7 +1,8 @@
 #pragma once
 
 #include "model/batch.h"
-#include "model/layers.h"
+#include "model/block.h"
+#include "ops/vocabulary.h"
 
 namespace onefold {
 
@@ -11,28 +12,41 @@ constexpr const char* kHeadName = "lm_head.weight";
 struct ForwardOptions {
   bool use_adapters = true;
   bool recompute = false;
+  // The backward pass calls it once the layers from this one on have their gradients.
+  std::function<void(int64_t layer)> on_gradients;
 };
 
 // The one model definition. It trains and it samples; only the SequenceState differs.
 class Decoder {
  public:
-  // The parameters are allocated, and left for a loader or Parameters::initialize to fill.
-  Decoder(ModelSpec spec, std::optional<LoraSpec> lora, Trainable trainable, const Placement& placement = {});
+  // This rank's shards are allocated, and left for Parameters::load to fill.
+  Decoder(ModelSpec spec, std::optional<LoraSpec> lora, Trainable trainable, Placement placement = {});
+  // Lists the parameters and allocates none.
+  static Decoder outline(ModelSpec spec, std::optional<LoraSpec> lora,
+                         Trainable trainable = Trainable::kNothing, const Layout& layout = {});
 
-  // Final hidden states, [tokens, hidden]. Callers apply head() to the rows that they need, a chunk at a
-  // time. `state` must outlive the backward pass.
-  Tensor forward(const Batch& batch, SequenceState& state, const ForwardOptions& options = {}) const;
+  // This pipeline stage's part of the model. Stages pass on [own tokens, hidden], as `input`. The last gives
+  // the final hidden states, [tokens, hidden], and callers apply head() to the rows that they need, a chunk
+  // at a time. `state` must outlive the backward pass.
+  Tensor forward(const Batch& batch, SequenceState& state, const ForwardOptions& options = {},
+                 const Tensor& input = {}) const;
 
-  const ops::Weight& head() const { return head_; }  // [vocabulary, hidden]
+  const ops::Weight& head() const { return head_; }  // [own words, hidden]
+  const ops::VocabularySplit& vocabulary() const { return vocabulary_; }
+  ops::TokenSplit split_of(const Batch& batch) const { return {mesh()[Axis::kTensor], batch.size()}; }
   const ModelSpec& spec() const { return spec_; }
   const std::optional<LoraSpec>& lora() const { return lora_; }
   const Parameters& parameters() const { return parameters_; }
+  const Mesh& mesh() const { return parameters_.mesh(); }
+  // Of this stage.
+  int64_t layers_with_experts() const;
 
  private:
   ModelSpec spec_;
   std::optional<LoraSpec> lora_;
-  Parameters parameters_;
   Tensor rotary_frequencies_;
+  Parameters parameters_;
+  ops::VocabularySplit vocabulary_;
   ops::Weight embedding_;
   std::vector<Block> blocks_;
   RmsNorm final_norm_;

@@ -5,43 +5,88 @@
 namespace onefold {
 namespace {
 
+constexpr int64_t kFp32 = sizeof(float);
+
 int64_t query_width(const ModelSpec& spec) { return spec.heads * spec.head_size; }
 int64_t kv_width(const ModelSpec& spec) { return spec.kv_heads * spec.head_size; }
+int64_t delta_values(const ModelSpec& spec) { return spec.delta_net.value_heads * spec.delta_net.value_size; }
+int64_t delta_channels(const ModelSpec& spec) {
+  return (2 * spec.delta_net.key_heads * spec.delta_net.key_size) + delta_values(spec);
+}
+
+// The width of all the SwiGLUs that a token passes in a layer.
+int64_t active_width(const ModelSpec& spec, const LayerSpec& layer) {
+  return layer.has_experts ? (spec.experts.per_token * spec.experts.width) + spec.experts.shared_width
+                           : spec.feed_forward;
+}
 
 }  // namespace
+
+int64_t Footprint::own_conv_channels() const { return delta_channels(spec_) / tensor_; }
+
+int64_t Footprint::kept_bytes(const LayerSpec& layer) const {
+  // A norm keeps its input and the normalised values.
+  const int64_t norm = 2 * (spec_.zero_centered_norms ? kFp32 : element_size_);
+  const int64_t gathered = 2 * spec_.hidden * element_size_;
+  int64_t divided = (2 * spec_.hidden * norm) + (3 * active_width(spec_, layer) * element_size_);
+  if (layer.has_experts) {
+    divided += ((2 * spec_.experts.per_token * element_size_) + kFp32) * spec_.hidden;
+  }
+  if (layer.mixer == Mixer::kDeltaNet) {
+    divided += ((2 * delta_channels(spec_)) + (3 * delta_values(spec_))) * element_size_;
+  } else {
+    const int64_t keys = own_kv_heads() * tensor_ * spec_.head_size;
+    divided += ((spec_.gated_attention ? 5 : 2) * query_width(spec_) + (2 * keys)) * element_size_;
+    if (spec_.query_key_norm) divided += (query_width(spec_) + keys) * norm;
+  }
+  return gathered + (divided / tensor_);
+}
+
+int64_t Footprint::working_bytes(const LayerSpec& layer) const {
+  if (layer.mixer != Mixer::kDeltaNet) return kept_bytes(layer);
+  // The chunked delta rule: about this many fp32 values a head, as vectors, rows of a chunk, and states.
+  const DeltaNetSpec& sizes = spec_.delta_net;
+  const int64_t per_head = (8 * (sizes.key_size + sizes.value_size)) + (12 * int64_t{64}) +
+                           (sizes.key_size * sizes.value_size / 32);
+  return kept_bytes(layer) + (sizes.value_heads * per_head * kFp32 / tensor_);
+}
+
+int64_t Footprint::head_bytes(int64_t rows) const {
+  constexpr int64_t kCopies = 3;
+  return kCopies * std::min(rows, head_chunk_rows(spec_)) * spec_.vocabulary * kFp32 / tensor_;
+}
+
+int64_t Footprint::kv_bytes_per_token() const {
+  return spec_.layers_with(Mixer::kAttention) * 2 * own_kv_heads() * spec_.head_size * element_size_;
+}
+
+int64_t Footprint::state_bytes_per_sequence() const {
+  const int64_t state = delta_values(spec_) * spec_.delta_net.key_size * kFp32 / tensor_;
+  const int64_t window = (spec_.delta_net.conv_width - 1) * own_conv_channels() * element_size_;
+  return spec_.layers_with(Mixer::kDeltaNet) * (state + window);
+}
 
 int64_t head_chunk_rows(const ModelSpec& spec) {
   return std::clamp<int64_t>((int64_t{1} << 26U) / spec.vocabulary, 1, 8192);
 }
 
-int64_t head_bytes(const ModelSpec& spec) {
-  constexpr int64_t kCopies = 4;
-  return kCopies * head_chunk_rows(spec) * spec.vocabulary * int64_t{sizeof(float)};
-}
-
-int64_t kv_bytes_per_token(const ModelSpec& spec, int64_t element_size) {
-  return spec.layers * 2 * kv_width(spec) * element_size;
-}
-
-int64_t activation_bytes_per_token(const ModelSpec& spec, int64_t element_size, Activations activations) {
-  const int64_t norms = spec.hidden * 2 * 3;  // input, normalised, output
-  const int64_t head_norms = spec.query_key_norm ? 2 * (query_width(spec) + kv_width(spec)) : 0;
-  const int64_t attention = 2 * (query_width(spec) + kv_width(spec));
-  const int64_t block = norms + head_norms + attention + (3 * spec.feed_forward);
-  int64_t values = 2 * block;  // the block at work, with its temporaries
-  if (activations == Activations::kRecomputed) values += spec.layers * spec.hidden;
-  if (activations == Activations::kKept) values += spec.layers * block;
-  return values * element_size;
-}
-
 double product_flops(const ModelSpec& spec, const ForwardWork& work) {
-  const int64_t block = spec.hidden * ((2 * (query_width(spec) + kv_width(spec))) + (3 * spec.feed_forward));
-  return 2 * static_cast<double>((work.tokens * spec.layers * block) +
-                                 (work.scored_tokens * spec.vocabulary * spec.hidden));
+  int64_t outputs = 0;  // of products over the hidden size
+  for (const LayerSpec& layer : spec.layers) {
+    outputs += (3 * active_width(spec, layer)) + (layer.has_experts ? spec.experts.count : 0);
+    outputs += layer.mixer == Mixer::kDeltaNet
+                   ? delta_channels(spec) + (2 * delta_values(spec))
+                   : ((spec.gated_attention ? 3 : 2) * query_width(spec)) + (2 * kv_width(spec));
+  }
+  return 2 * static_cast<double>(spec.hidden *
+                                 ((work.tokens * outputs) + (work.scored_tokens * spec.vocabulary)));
 }
 
-double attention_flops(const ModelSpec& spec, const ForwardWork& work) {
-  return 4 * static_cast<double>(work.attended_pairs * spec.layers * query_width(spec));
+double mixing_flops(const ModelSpec& spec, const ForwardWork& work) {
+  const int64_t attention = 4 * work.attended_pairs * spec.layers_with(Mixer::kAttention) * query_width(spec);
+  const int64_t recurrence =
+      6 * work.tokens * spec.layers_with(Mixer::kDeltaNet) * delta_values(spec) * spec.delta_net.key_size;
+  return static_cast<double>(attention + recurrence);
 }
 
 }  // namespace onefold

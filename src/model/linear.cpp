@@ -13,22 +13,24 @@ ShardLayout along(const Projection& projection, int64_t dimension) {
 
 ops::Weight add_factor(Parameters& parameters, ParameterSpec factor) {
   factor.kind = ParameterKind::kAdapter;
-  // The replicated factor meets only this rank's part of the other one.
-  if (!factor.layout.dimension) factor.gradient_sums_over.push_back(Axis::kTensor);
+
   return parameters.add(factor);
 }
 
 ops::LowRankUpdate add_adapter(Parameters& parameters, const Projection& projection, const LoraSpec& lora) {
-  return {.a = add_factor(parameters, {projection.module + ".lora_A.weight",
-                                       {lora.rank, projection.inputs},
-                                       along(projection, 1),
-                                       Initializer::kUniformByInputs}),
-          .b = add_factor(parameters, {projection.module + ".lora_B.weight",
-                                       {projection.outputs, lora.rank},
-                                       along(projection, 0),
-                                       Initializer::kZeros}),
+  const ParameterSpec a{projection.module + ".lora_A.weight",
+                        {lora.rank, projection.inputs},
+                        along(projection, 1),
+                        Initializer::kUniformByInputs};
+  const ParameterSpec b{projection.module + ".lora_B.weight",
+                        {projection.outputs, lora.rank},
+                        along(projection, 0),
+                        Initializer::kZeros};
+  return {.a = add_factor(parameters, a),
+          .b = add_factor(parameters, b),
           .scale = lora.scale(),
-          .dropout = lora.dropout};
+          .dropout = lora.dropout,
+          .first_input = parameters.shard_of(a).slices[1].front().start};
 }
 
 }  // namespace
@@ -50,11 +52,13 @@ Linear::Linear(Parameters& parameters, const std::vector<Projection>& projection
           {add_adapter(parameters, projection, *lora), (RandomKey() / projection.module).bits32()});
       adapters_.back().update.first_output = first_output;
     }
-    widths_.push_back(projection.layout.shard_shape(weights.back().shape, parameters.mesh())[0]);
+    widths_.push_back(parameters.shard_of(weights.back()).shape()[0]);
     first_output += widths_.back();
   }
   weight_ = parameters.add(weights);
   if (!biases.empty()) bias_ = parameters.add(biases);
+  // Only one term of a sum may carry the bias.
+  if (projections.front().layout.dimension == 1 && !parameters.mesh()[Axis::kTensor].is_first()) bias_ = {};
 }
 
 Tensor Linear::operator()(const Tensor& input, const AdapterUse& use) const {

@@ -29,7 +29,8 @@ class Linear {
   Linear(Parameters& parameters, const std::vector<Projection>& projections,
          const std::optional<LoraSpec>& lora);
 
-  // [tokens, inputs] -> [tokens, sum of the widths]
+  // [tokens, own inputs] -> [tokens, sum of the widths]. Where the inputs are divided, it is this rank's term
+  // of a sum.
   Tensor operator()(const Tensor& input, const AdapterUse& use) const;
 
   // Of each projection's output, on this rank.

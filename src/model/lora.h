@@ -21,7 +21,7 @@ struct LoraSpec {
   std::set<std::string> modules;  // such as "model.layers.0.self_attn.q_proj"
 };
 
-// Every module that can carry an adapter.
+// Every module that can carry an adapter: the layers' projections, but not routers or routed experts.
 std::set<std::string> adaptable_modules(const ModelSpec& spec);
 
 // The modules that --target-modules names: "all-linear", or the ends of module paths, as in PEFT.
@@ -29,5 +29,7 @@ std::set<std::string> select_modules(const ModelSpec& spec, const std::vector<st
 
 // The shortest list of targets that selects exactly `modules`.
 std::vector<std::string> targets_of(const ModelSpec& spec, const std::set<std::string>& modules);
+// Which modules are adapted, and what is left out, for the log.
+std::string coverage_text(const ModelSpec& spec, const LoraSpec& lora);
 
 }  // namespace onefold

@@ -4,8 +4,8 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
-#include "base/error.h"
 #include "base/random.h"
+#include "base/stop_signal.h"
 #include "device/backend.h"
 
 namespace onefold {
@@ -15,6 +15,7 @@ Tensor initial_value(const ParameterSpec& spec, RandomKey key, double normal_dev
   const Tensor whole = at::empty(spec.shape, at::kFloat);
   const at::Generator generator = at::detail::createCPUGenerator(key.bits());
   if (spec.initializer == Initializer::kNormal) return whole.normal_(0, normal_deviation, generator);
+  if (spec.initializer == Initializer::kLogOfDecayRate) return whole.uniform_(0.01, 16, generator).log_();
   if (spec.initializer == Initializer::kUniformByInputs) {
     const double bound = 1 / std::sqrt(static_cast<double>(spec.shape.back()));
     return whole.uniform_(-bound, bound, generator);
@@ -24,41 +25,54 @@ Tensor initial_value(const ParameterSpec& spec, RandomKey key, double normal_dev
 
 }  // namespace
 
-void Parameter::assign(const Tensor& shard) const {
-  master.copy_(shard);
-  publish_master();
+void fill_from(const WeightSource& source, const ParameterSpec& parameter, const Region& region,
+               const Tensor& destination) {
+  if (region.size() == 0) return;
+  const int64_t rows = region.shape()[0];
+  for_each_row_range(rows, region.size() / rows, [&](Slice part) {
+    throw_if_stop_requested();
+    destination.narrow(0, part.start, part.length).copy_(source(parameter, region.narrowed(0, part)));
+  });
 }
 
-void Parameter::publish_master() const {
-  if (!master.is_same(weight.value)) weight.value.copy_(master);
+WeightSource random_weights(int64_t seed, double normal_deviation) {
+  // A tensor is asked for part by part, so the latest one is kept.
+  return
+      [=, name = std::string(), whole = Tensor()](const ParameterSpec& spec, const Region& region) mutable {
+        if (std::exchange(name, spec.name) != spec.name) {
+          whole.reset();
+          whole = initial_value(spec, RandomKey(seed) / "weights" / name, normal_deviation);
+        }
+        return region_of(whole, region);
+      };
 }
 
-Parameters::Parameters(const Placement& placement, Trainable trainable)
-    : mesh_(placement.mesh),
-      options_(placement.shapes_only ? backend().options().device(at::kMeta) : backend().options()),
-      trainable_(trainable) {}
+void Parameters::begin_layer(int64_t layer, std::vector<int64_t> stages) {
+  layer_ = layer;
+  stages_ = std::move(stages);
+}
+
+Region Parameters::shard_of(const ParameterSpec& spec) const {
+  return spec.layout.region_in_stage(spec.shape, mesh().layout(), mesh().rank());
+}
 
 ops::Weight Parameters::add(const std::vector<ParameterSpec>& parts) {
-  const auto shard_shape = [&](const ParameterSpec& part) {
-    return part.layout.shard_shape(part.shape, mesh_);
-  };
-  Shape shape = shard_shape(parts.front());
-  for (size_t i = 1; i < parts.size(); ++i) shape[0] += shard_shape(parts[i])[0];
-
-  ops::Weight fused{at::empty(shape, options_)};
   const bool is_base = parts.front().kind == ParameterKind::kBase;
-  if (trainable_ == (is_base ? Trainable::kBase : Trainable::kAdapters)) {
-    fused.gradient = fused.value.new_zeros(shape, at::kFloat);
+  const bool is_trained = trainable_ == (is_base ? Trainable::kBase : Trainable::kAdapters);
+  ops::Weight fused;
+  if (!placement_.shapes_only && std::ranges::count(stages_, mesh()[Axis::kPipeline].rank()) > 0) {
+    Shape shape = shard_of(parts.front()).shape();
+    for (size_t i = 1; i < parts.size(); ++i) shape[0] += shard_of(parts[i]).shape()[0];
+    fused.value = at::empty(shape, backend().options().dtype(parts.front().dtype_in(backend().dtype())));
+    if (is_trained) fused.gradient = fused.value.new_zeros(shape, at::kFloat);
   }
+
   int64_t row = 0;
   for (const ParameterSpec& part : parts) {
-    const int64_t rows = shard_shape(part)[0];
-    const Tensor value = fused.value.narrow(0, row, rows);
-    if (fused.trainable()) {
-      parameters_.push_back({part, {value, fused.gradient.narrow(0, row, rows)}, value.to(at::kFloat)});
-    } else {
-      parameters_.push_back({part, {value}, value});
-    }
+    const int64_t rows = shard_of(part).shape()[0];
+    const auto own_rows = [&](const Tensor& all) { return all.defined() ? all.narrow(0, row, rows) : all; };
+    parameters_.push_back({part, layer_, is_trained, {own_rows(fused.value), own_rows(fused.gradient)}});
+    parameters_.back().layout.stages = stages_;
     row += rows;
   }
   return fused;
@@ -72,25 +86,17 @@ std::vector<const Parameter*> Parameters::of_kind(ParameterKind kind) const {
   return result;
 }
 
-std::vector<const Parameter*> Parameters::trainable() const {
-  if (trainable_ == Trainable::kNothing) return {};
-  return of_kind(trainable_ == Trainable::kBase ? ParameterKind::kBase : ParameterKind::kAdapter);
+std::vector<const Parameter*> Parameters::trained_here() const {
+  std::vector<const Parameter*> result;
+  for (const Parameter& parameter : parameters_) {
+    if (parameter.weight.trainable()) result.push_back(&parameter);
+  }
+  return result;
 }
 
-const Parameter& Parameters::at(const std::string& name) const {
-  const auto found = std::ranges::find(parameters_, name, &Parameter::name);
-  if (found == parameters_.end()) fail("the model has no parameter {}", name);
-  return *found;
-}
-
-void Parameters::load(const Parameter& parameter, const Tensor& whole) const {
-  parameter.assign(parameter.layout.shard_of(whole, mesh_));
-}
-
-void Parameters::initialize(ParameterKind kind, int64_t seed, double normal_deviation) const {
-  for (const Parameter* parameter : of_kind(kind)) {
-    load(*parameter,
-         initial_value(*parameter, RandomKey(seed) / "weights" / parameter->name, normal_deviation));
+void Parameters::load(const WeightSource& source) const {
+  for (const Parameter& parameter : parameters_) {
+    if (parameter.is_held()) fill_from(source, parameter, shard_of(parameter), parameter.weight.value);
   }
 }
 

@@ -1,11 +1,13 @@
 #pragma once
 
-#include "base/tensor.h"
+#include "model/routing.h"
+#include "ops/delta_rule.h"
 
 namespace onefold {
 
 // How a batch's tokens see the tokens before them: the only difference between training and sampling.
-// Each layer that mixes tokens does so through a method here.
+// Each layer that mixes tokens does so through a method here. `layer` counts the layers of its kind, and the
+// headers in ops/ give the shapes.
 class SequenceState {
  public:
   SequenceState() = default;
@@ -13,8 +15,11 @@ class SequenceState {
   SequenceState(const SequenceState&) = delete;
   SequenceState& operator=(const SequenceState&) = delete;
 
-  // query [tokens, heads, size]; key, value [tokens, KV heads, size] -> [tokens, heads, size].
   virtual Tensor attend(int64_t layer, const Tensor& query, const Tensor& key, const Tensor& value) = 0;
+  virtual Tensor convolve(int64_t layer, const Tensor& input, const Tensor& weight) = 0;
+  virtual Tensor recur(int64_t layer, const ops::DeltaInputs& inputs) = 0;
+
+  Routing routing;
 };
 
 }  // namespace onefold

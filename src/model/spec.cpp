@@ -1,13 +1,44 @@
 #include "model/spec.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <limits>
 #include <numbers>
 
 #include "base/error.h"
 
 namespace onefold {
 namespace {
+
+constexpr std::string_view kPlainRoot = "model.";
+
+// What a family's config leaves unsaid.
+struct Family {
+  std::string_view name;
+  int64_t default_head_size = 0;  // 0 for hidden / heads
+  bool has_experts = false;
+  bool is_hybrid = false;
+};
+
+constexpr auto kFamilies = std::to_array<Family>({
+    {.name = "llama"},
+    {.name = "qwen2"},
+    {.name = "qwen3", .default_head_size = 128},
+    {.name = "qwen3_moe", .has_experts = true},
+    {.name = "qwen3_5", .default_head_size = 256, .is_hybrid = true},
+    {.name = "qwen3_5_moe", .default_head_size = 256, .has_experts = true, .is_hybrid = true},
+});
+
+const Family& family_of(const Json& config) {
+  const auto type = member_or<std::string>(config, "model_type", "");
+  std::vector<std::string> names;
+  for (const Family& family : kFamilies) {
+    names.emplace_back(family.name);
+    if (type == family.name || (family.is_hybrid && type == names.back() + "_text")) return family;
+  }
+  refuse(R"(the model_type "{}" is not supported; use one of {})", type, joined(names, ", "));
+}
 
 int64_t size_at(const Json& config, const std::string& key, int64_t fallback = 0) {
   const Json& value = member(config, key);
@@ -35,20 +66,31 @@ float llama3_frequency(float frequency, const Json& rope) {
   return static_cast<float>(frequency * (kept + ((1 - kept) / rope.at("factor").get<double>())));
 }
 
-std::vector<float> rotary_frequencies_of(const Json& config, int64_t head_size) {
+std::vector<float> rotary_frequencies_of(const Json& config, const Family& family, int64_t head_size) {
   const Json& rope =
       member(config, member(config, "rope_scaling").is_object() ? "rope_scaling" : "rope_parameters");
-  require(config, "partial_rotary_factor", 1);
-  require(rope, "partial_rotary_factor", 1);
+  const std::string share = "partial_rotary_factor";
+  int64_t turning = head_size;
+  if (family.is_hybrid) {
+    turning = static_cast<int64_t>(static_cast<double>(head_size) *
+                                   member_or(rope, share, member_or(config, share, 0.25)));
+  } else {
+    require(config, share, 1);
+    require(rope, share, 1);
+  }
+  if (turning % 2 != 0 || turning < 2 || turning > head_size) {
+    refuse("{} of a head's {} dimensions are rotary; that must be an even number of them", turning,
+           head_size);
+  }
   const auto type = member_or(rope, "rope_type", member_or<std::string>(rope, "type", "default"));
   if (type != "default" && type != "llama3" && type != "linear") {
     refuse(R"(the RoPE type "{}" is not supported; Onefold has default, linear and llama3)", type);
   }
   const float theta = member_or(rope, "rope_theta", member_or(config, "rope_theta", 10000.0F));
   std::vector<float> frequencies;
-  for (int64_t i = 0; i < head_size; i += 2) {
+  for (int64_t i = 0; i < turning; i += 2) {
     // In fp32, as transformers does it: at late positions the last bit shows.
-    float frequency = 1 / std::pow(theta, static_cast<float>(i) / static_cast<float>(head_size));
+    float frequency = 1 / std::pow(theta, static_cast<float>(i) / static_cast<float>(turning));
     if (type == "llama3") frequency = llama3_frequency(frequency, rope);
     if (type == "linear") frequency /= rope.at("factor").get<float>();
     frequencies.push_back(frequency);
@@ -60,44 +102,100 @@ void check_features(const Json& config) {
   require(config, "hidden_act", "silu");
   require(config, "attention_dropout", 0);
   require(config, "use_sliding_window", false);
-  for (const Json& type : member(config, "layer_types")) {
-    if (type != "full_attention")
-      refuse(R"("layer_types" holds {}; Onefold supports only "full_attention")", to_text(type));
-  }
+  require(config, "attn_output_gate", true);
   if (!member(config, "quantization_config").is_null())
     refuse("the model is quantised; use its unquantised release");
 }
 
-ModelSpec read_spec(const Json& config) {
-  ModelSpec spec;
-  spec.family = member_or<std::string>(config, "model_type", "");
-  if (spec.family != "llama" && spec.family != "qwen2" && spec.family != "qwen3") {
-    refuse(R"(the model_type "{}" is not supported; use a llama, qwen2 or qwen3 model)", spec.family);
+Mixer mixer_of(const Json& config, const Family& family, int64_t layer) {
+  const Json& types = member(config, "layer_types");
+  if (layer >= std::ssize(types)) {
+    if (!family.is_hybrid) return Mixer::kAttention;
+    if (!types.is_null()) refuse(R"("layer_types" has no entry for layer {}; it needs one a layer)", layer);
+    return (layer + 1) % size_at(config, "full_attention_interval", 4) == 0 ? Mixer::kAttention
+                                                                            : Mixer::kDeltaNet;
   }
+  if (types[layer] == "full_attention") return Mixer::kAttention;
+  if (types[layer] == "linear_attention" && family.is_hybrid) return Mixer::kDeltaNet;
+  refuse(R"("layer_types" holds {}; Onefold supports only "full_attention"{})", to_text(types[layer]),
+         family.is_hybrid ? R"( and "linear_attention")" : "");
+}
+
+bool has_experts(const Json& config, const Family& family, int64_t layer) {
+  if (!family.has_experts || family.is_hybrid) return family.has_experts;
+  const auto dense = member_or(config, "mlp_only_layers", std::vector<int64_t>());
+  return std::ranges::count(dense, layer) == 0 &&
+         (layer + 1) % size_at(config, "decoder_sparse_step", 1) == 0;
+}
+
+DeltaNetSpec read_delta_net(const Json& config) {
+  const DeltaNetSpec sizes{
+      size_at(config, "linear_num_key_heads", 16), size_at(config, "linear_num_value_heads", 32),
+      size_at(config, "linear_key_head_dim", 128), size_at(config, "linear_value_head_dim", 128),
+      size_at(config, "linear_conv_kernel_dim", 4)};
+  if (sizes.value_heads % sizes.key_heads != 0) {
+    refuse(R"("linear_num_key_heads" is {}; it must divide the {} value heads)", sizes.key_heads,
+           sizes.value_heads);
+  }
+  return sizes;
+}
+
+ExpertsSpec read_experts(const Json& config, const Family& family) {
+  const ExpertsSpec sizes{
+      .count = size_at(config, config.contains("num_local_experts") ? "num_local_experts" : "num_experts"),
+      .per_token = size_at(config, "num_experts_per_tok"),
+      .width = size_at(config, "moe_intermediate_size"),
+      .shared_width = family.is_hybrid ? size_at(config, "shared_expert_intermediate_size") : 0,
+      .normalizes_weights = family.is_hybrid || member_or(config, "norm_topk_prob", false)};
+  if (sizes.per_token > sizes.count) {
+    refuse(R"("num_experts_per_tok" is {}; it cannot exceed the {} experts)", sizes.per_token, sizes.count);
+  }
+  if (sizes.count > std::numeric_limits<uint16_t>::max())
+    refuse("{} experts are too many; the limit is 65535", sizes.count);
+  return sizes;
+}
+
+void read_layers(const Json& config, const Family& family, ModelSpec& spec) {
+  for (int64_t layer = 0, layers = size_at(config, "num_hidden_layers"); layer < layers; ++layer) {
+    const Mixer mixer = mixer_of(config, family, layer);
+    spec.layers.push_back(
+        {mixer, has_experts(config, family, layer), spec.layers_with(mixer), spec.layers_with_experts()});
+  }
+  if (spec.layers_with(Mixer::kDeltaNet) > 0) spec.delta_net = read_delta_net(config);
+  if (spec.layers_with_experts() > 0) spec.experts = read_experts(config, family);
+  if (spec.layers_with_experts() < std::ssize(spec.layers))
+    spec.feed_forward = size_at(config, "intermediate_size");
+}
+
+ModelSpec read_spec(const Json& outer) {
+  const Family& family = family_of(outer);
+  ModelSpec spec{.family = std::string(family.name)};
+  spec.is_part_of_multimodal = family.is_hybrid && member(outer, "text_config").is_object();
+  const Json& config = spec.is_part_of_multimodal ? outer["text_config"] : outer;
+  check_features(outer);
   check_features(config);
-  spec.layers = size_at(config, "num_hidden_layers");
+
+  read_layers(config, family, spec);
   spec.hidden = size_at(config, "hidden_size");
   spec.heads = size_at(config, "num_attention_heads");
   spec.kv_heads = size_at(config, "num_key_value_heads", spec.heads);
-  spec.head_size = size_at(config, "head_dim", spec.family == "qwen3" ? 128 : spec.hidden / spec.heads);
-  spec.feed_forward = size_at(config, "intermediate_size");
+  spec.head_size = size_at(
+      config, "head_dim", family.default_head_size > 0 ? family.default_head_size : spec.hidden / spec.heads);
   spec.vocabulary = size_at(config, "vocab_size");
   spec.max_positions = size_at(config, "max_position_embeddings", spec.family == "llama" ? 2048 : 32768);
   spec.norm_epsilon = member_or(config, "rms_norm_eps", 1e-6);
   spec.initializer_range = member_or(config, "initializer_range", 0.02);
-  spec.tied_head = member_or(config, "tie_word_embeddings", false);
+  spec.tied_head = member_or(outer, "tie_word_embeddings", member_or(config, "tie_word_embeddings", false));
   spec.output_bias = spec.family != "qwen2" && member_or(config, "attention_bias", false);
   spec.qkv_bias = spec.family == "qwen2" || spec.output_bias;
   spec.feed_forward_bias = spec.family == "llama" && member_or(config, "mlp_bias", false);
-  spec.query_key_norm = spec.family == "qwen3";
-  spec.rotary_frequencies = rotary_frequencies_of(config, spec.head_size);
-
+  spec.query_key_norm = spec.family.starts_with("qwen3");
+  spec.gated_attention = spec.zero_centered_norms = family.is_hybrid;
+  spec.rotary_frequencies = rotary_frequencies_of(config, family, spec.head_size);
   if (spec.heads % spec.kv_heads != 0) {
     refuse(R"("num_key_value_heads" is {}; it must divide the {} attention heads)", spec.kv_heads,
            spec.heads);
   }
-  if (spec.head_size % 2 != 0)
-    refuse("the head size is {}; rotary embeddings need an even one", spec.head_size);
   return spec;
 }
 
@@ -111,6 +209,17 @@ ModelSpec ModelSpec::from_config(const Json& config, const std::string& source) 
   } catch (const Json::exception& error) {
     refuse("{}: {}; fix the config", source, reason_of(error));
   }
+}
+
+std::string with_language_model_root(const std::string& name) {
+  return name.starts_with(kPlainRoot) ? std::string(kLanguageModelRoot) + name.substr(kPlainRoot.size())
+                                      : name;
+}
+
+std::string with_plain_root(const std::string& name) {
+  return name.starts_with(kLanguageModelRoot)
+             ? std::string(kPlainRoot) + name.substr(kLanguageModelRoot.size())
+             : name;
 }
 
 }  // namespace onefold

@@ -47,14 +47,15 @@ void backward(const Tensor& output, const Tensor& output_gradient) {
   torch::autograd::backward({output}, {output_gradient});
 }
 
-Tensor recomputed(const Tensor& input, const std::function<Tensor(const Tensor&)>& function) {
+Tensor recomputed(const Tensors& inputs, const std::function<Tensor(const Tensors&)>& function) {
   return with_gradient(
-      {input}, [&] { return Forward{function(input), {input}}; },
-      [function](const Tensors& saved, const Tensor& gradient) -> Tensors {
+      inputs, [&] { return Forward{function(inputs), inputs}; },
+      [function](Tensors leaves, const Tensor& gradient) {
         const c10::AutoGradMode with_graph(true);
-        const Tensor leaf = saved[0].detach().requires_grad_();
-        backward(function(leaf), gradient);
-        return {leaf.grad()};
+        for (Tensor& leaf : leaves) leaf = leaf.detach().requires_grad_(leaf.requires_grad());
+        backward(function(leaves), gradient);
+        for (Tensor& leaf : leaves) leaf = Tensor(leaf.grad());
+        return leaves;
       });
 }
 

@@ -22,8 +22,8 @@ Tensor with_gradient(const Tensors& inputs, const std::function<Forward()>& forw
 
 void backward(const Tensor& output, const Tensor& output_gradient = {});
 
-// function(input), keeping no activations: the backward pass runs `function` again.
-Tensor recomputed(const Tensor& input, const std::function<Tensor(const Tensor&)>& function);
+// function(inputs), keeping no activations: the backward pass runs `function` again.
+Tensor recomputed(const Tensors& inputs, const std::function<Tensor(const Tensors&)>& function);
 
 // A tensor that ops compute with. They add its gradient into an fp32 buffer, in place.
 struct Weight {

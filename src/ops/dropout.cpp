@@ -4,13 +4,14 @@
 
 namespace onefold::ops {
 
-Tensor dropout(const Tensor& input, const Tensor& row_keys, double probability) {
+Tensor dropout(const Tensor& input, const Tensor& row_keys, double probability, int64_t first_feature) {
   const auto& kernel = backend().kernels().dropout;
-  return (kernel ? kernel.run : dropout_reference)(input, row_keys, probability);
+  return (kernel ? kernel.run : dropout_reference)(input, row_keys, probability, first_feature);
 }
 
-Tensor dropout_reference(const Tensor& input, const Tensor& row_keys, double probability) {
-  const Tensor dropped = keyed_noise(row_keys, input.size(1)) < dropout_threshold(probability);
+Tensor dropout_reference(const Tensor& input, const Tensor& row_keys, double probability,
+                         int64_t first_feature) {
+  const Tensor dropped = keyed_noise(row_keys, input.size(1), first_feature) < dropout_threshold(probability);
   return (input * (1 / (1 - probability))).masked_fill_(dropped, 0);
 }
 

@@ -19,8 +19,9 @@ Tensor scramble_in_place(const Tensor& bits) {
 
 }  // namespace
 
-Tensor keyed_noise(const Tensor& row_keys, int64_t columns) {
-  const Tensor column_keys = scramble_in_place(at::arange(columns, row_keys.options()));
+Tensor keyed_noise(const Tensor& row_keys, int64_t columns, int64_t first_column) {
+  const Tensor column_keys =
+      scramble_in_place(at::arange(first_column, first_column + columns, row_keys.options()));
   return shifted_right(scramble_in_place(row_keys.unsqueeze(1).bitwise_xor(column_keys)), 1);
 }
 

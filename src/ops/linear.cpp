@@ -7,7 +7,9 @@ namespace onefold::ops {
 namespace {
 
 Tensor dropped(const Tensor& input, const LowRankUpdate& update) {
-  return update.dropout_keys.defined() ? dropout(input, update.dropout_keys, update.dropout) : input;
+  return update.dropout_keys.defined()
+             ? dropout(input, update.dropout_keys, update.dropout, update.first_input)
+             : input;
 }
 
 Tensor outputs_of(const Tensor& output, const LowRankUpdate& update) {

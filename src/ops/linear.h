@@ -11,7 +11,8 @@ struct LowRankUpdate {
   int64_t first_output = 0;
   double scale = 1;
   double dropout = 0;
-  Tensor dropout_keys;  // [tokens], int32; undefined for no dropout
+  Tensor dropout_keys;      // [tokens], int32; undefined for no dropout
+  int64_t first_input = 0;  // of this rank's shard of the inputs
 };
 
 // input [tokens, in], weight [out, in], bias [out] or empty -> [tokens, out].

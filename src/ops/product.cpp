@@ -1,5 +1,10 @@
 #include "ops/product.h"
 
+#include <limits>
+
+#include <ATen/ops/ones.h>
+
+#include "base/stopwatch.h"
 #include "device/backend.h"
 
 namespace onefold::ops {
@@ -41,6 +46,23 @@ void add_weight_gradient(const Tensor& sum, const Tensor& output_gradient, const
     sum.addmm_(output_gradient.t(), input);
   } else {
     sum.add_(output_gradient.t().mm(input));
+  }
+}
+
+// Doubles the size until a product takes long enough to show the device's full rate.
+double measure_product_rate() {
+  constexpr double kLongEnough = 0.01;
+  constexpr int64_t kLargestSide = 8192;
+  for (int64_t side = 128;; side *= 2) {
+    const Tensor matrix = at::ones({side, side}, backend().options());
+    double fastest = std::numeric_limits<double>::infinity();
+    for (int trial = 0; trial < 4; ++trial) {
+      const Stopwatch watch;
+      multiply(matrix, matrix);
+      backend().synchronize();
+      fastest = std::min(fastest, watch.seconds());
+    }
+    if (fastest >= kLongEnough || side == kLargestSide) return ratio(2 * side * side * side, fastest);
   }
 }
 

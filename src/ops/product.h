@@ -14,4 +14,7 @@ Tensor input_gradient_of(const Tensor& output_gradient, const Tensor& weight);
 // sum [out, in], fp32, += output_gradient [rows, out] transposed x input [rows, in].
 void add_weight_gradient(const Tensor& sum, const Tensor& output_gradient, const Tensor& input);
 
+// FLOP/s of a large product, measured now.
+double measure_product_rate();
+
 }  // namespace onefold::ops

@@ -1,12 +1,32 @@
 #include "ops/rms_norm.h"
 
+#include <ATen/ops/silu.h>
+
 #include "device/backend.h"
 
 namespace onefold::ops {
+namespace {
+
+Tensor normalize(const Tensor& input, const Tensor& weight, double epsilon) {
+  const auto& kernel = backend().kernels().rms_norm;
+  return (kernel && input.numel() > 0 ? kernel.run : rms_norm_reference)(input, weight, epsilon);
+}
+
+}  // namespace
 
 Tensor rms_norm(const Tensor& input, const Weight& weight, double epsilon) {
-  const auto& kernel = backend().kernels().rms_norm;
-  return (kernel ? kernel.run : rms_norm_reference)(input, tracked(weight), epsilon);
+  return normalize(input, tracked(weight), epsilon);
+}
+
+Tensor zero_centered_rms_norm(const Tensor& input, const Weight& weight, double epsilon) {
+  return normalize(input.to(at::kFloat), tracked(weight).to(at::kFloat) + 1, epsilon).to(input.scalar_type());
+}
+
+Tensor gated_rms_norm(const Tensor& input, const Tensor& gate, const Weight& weight, double epsilon) {
+  return recomputed({input, gate, tracked(weight)}, [epsilon](const Tensors& x) {
+    const Tensor normalized = normalize(x[0].to(at::kFloat), x[2].to(at::kFloat), epsilon);
+    return (normalized * at::silu(x[1].to(at::kFloat))).to(x[0].scalar_type());
+  });
 }
 
 Tensor rms_norm_reference(const Tensor& input, const Tensor& weight, double epsilon) {

@@ -9,8 +9,11 @@ namespace {
 
 Tensor rotate(const Tensor& input, const RotaryAngles& angles, int direction) {
   const Tensor output = at::empty(input.sizes(), input.options());
-  const Tensors from = input.chunk(2, -1);
-  Tensors to = output.chunk(2, -1);
+  const int64_t pairs = angles.cos.size(2);
+  const Shape parts{pairs, pairs, input.size(2) - (2 * pairs)};
+  const Tensors from = input.split_with_sizes(parts, 2);
+  Tensors to = output.split_with_sizes(parts, 2);
+  to[2].copy_(from[2]);
   at::mul_out(to[0], from[0], angles.cos).addcmul_(from[1], angles.sin, -direction);
   at::mul_out(to[1], from[1], angles.cos).addcmul_(from[0], angles.sin, direction);
   return output;

@@ -1,16 +1,19 @@
 #include "ops/rows.h"
 
+#include <ATen/ops/cat.h>
+
 namespace onefold::ops {
 
-Tensor embedding(const Weight& table, const Tensor& tokens) {
-  Tensor output = table.value.index_select(0, tokens);
+Tensor embedding(const Weight& table, const Tensor& tokens, const VocabularySplit& vocabulary) {
+  const VocabularySplit::Lookup lookup = vocabulary.find(tokens);
+  Tensor output = table.value.index_select(0, lookup.index);
   output.requires_grad_(c10::GradMode::is_enabled());
   if (output.requires_grad() && table.trainable()) {
-    output.register_hook([sum = table.gradient, tokens](const Tensor& gradient) {
-      sum.index_add_(0, tokens, gradient.to(at::kFloat));
+    output.register_hook([sum = table.gradient, rows = lookup.index](const Tensor& gradient) {
+      sum.index_add_(0, rows, gradient.to(at::kFloat));
     });
   }
-  return output;
+  return lookup.is_foreign.defined() ? output.masked_fill(lookup.is_foreign.unsqueeze(1), 0) : output;
 }
 
 Tensor gather_rows(const Tensor& input, const Tensor& rows) {
@@ -20,6 +23,13 @@ Tensor gather_rows(const Tensor& input, const Tensor& rows) {
         const Tensor sum = gradient.new_zeros(shape, at::kFloat);
         return {sum.index_add_(0, rows, gradient.to(at::kFloat)).to(gradient.scalar_type())};
       });
+}
+
+Tensor padded_to(const Tensor& input, int64_t rows) {
+  if (input.size(0) == rows) return input;
+  Shape padding = input.sizes().vec();
+  padding[0] = rows - input.size(0);
+  return at::cat({input, input.new_zeros(padding)});
 }
 
 }  // namespace onefold::ops

@@ -6,26 +6,34 @@
 
 namespace onefold::ops {
 
-Tensor tempered_logprobs(const Tensor& logits, double temperature) {
-  if (temperature == 1) return logits.log_softmax(1, at::kFloat);
-  return (logits.to(at::kFloat) / temperature).log_softmax(1);
+Tensor tempered_logprobs(const Tensor& logits, double temperature, const VocabularySplit& vocabulary) {
+  return vocabulary.log_softmax(temperature == 1 ? logits : logits.to(at::kFloat) / temperature);
 }
 
 TokenScorer::TokenScorer(const Tensor& logits, const Tensor& targets, const Tensor& cutoffs,
-                         double temperature, bool with_entropy)
-    : targets_(targets.unsqueeze(1)),
+                         double temperature, bool with_entropy, const VocabularySplit& vocabulary)
+    : targets_(vocabulary.find(targets.unsqueeze(1))),
       temperature_(temperature),
-      logprobs_(tempered_logprobs(logits, temperature)) {
-  const Tensor chosen = logprobs_.gather(1, targets_);
-  scores_.logprobs = scores_.full_logprobs = chosen.squeeze(1);
-  if (with_entropy) scores_.entropy = logprobs_.exp().mul_(logprobs_).sum(1).neg_();
-  if (cutoffs.defined()) {
-    const Tensor outside = logprobs_ <= cutoffs.unsqueeze(1);
-    support_logprobs_ = logprobs_.masked_fill(outside, -std::numeric_limits<float>::infinity())
-                            .scatter_(1, targets_, chosen)
-                            .log_softmax(1);
-    scores_.logprobs = support_logprobs_.gather(1, targets_).squeeze(1);
-  }
+      logprobs_(tempered_logprobs(logits, temperature, vocabulary)) {
+  const auto of_targets = [&](const Tensor& all) {
+    return vocabulary.group.sum(own_only(all.gather(1, targets_.index))).squeeze(1);
+  };
+  scores_.logprobs = scores_.full_logprobs = of_targets(logprobs_);
+  if (with_entropy) scores_.entropy = vocabulary.group.sum(logprobs_.exp().mul_(logprobs_).sum(1)).neg_();
+  if (!cutoffs.defined()) return;
+
+  const Tensor outside = logprobs_ <= cutoffs.unsqueeze(1);
+  const Tensor stays_outside = targets_.is_foreign.defined()
+                                   ? outside.gather(1, targets_.index).logical_and(targets_.is_foreign)
+                                   : outside.new_zeros(targets_.index.sizes());
+  outside.scatter_(1, targets_.index, stays_outside);
+  support_logprobs_ =
+      vocabulary.log_softmax(logprobs_.masked_fill(outside, -std::numeric_limits<float>::infinity()));
+  scores_.logprobs = of_targets(support_logprobs_);
+}
+
+Tensor TokenScorer::own_only(const Tensor& by_target) const {
+  return targets_.is_foreign.defined() ? by_target.masked_fill(targets_.is_foreign, 0) : by_target;
 }
 
 // With p the softmax: d log p(target) = onehot - p, and d entropy = -p (log p + entropy).
@@ -43,7 +51,7 @@ Tensor TokenScorer::logits_gradient(const TokenScores& gradients) && {
   }
   const Tensor result = logprobs_.exp_().mul_(factor);
   if (support_logprobs_.defined()) result.addcmul_(support_logprobs_.exp_(), of_support, -1);
-  return result.scatter_add_(1, targets_, of_target);
+  return result.scatter_add_(1, targets_.index, own_only(of_target));
 }
 
 }  // namespace onefold::ops

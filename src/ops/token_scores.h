@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/tensor.h"
+#include "ops/vocabulary.h"
 
 namespace onefold::ops {
 
@@ -11,24 +11,26 @@ struct TokenScores {
   Tensor entropy;        // over the whole vocabulary; undefined unless asked for
 };
 
-// logits [tokens, vocabulary] -> log-softmax of logits / temperature, in fp32.
-Tensor tempered_logprobs(const Tensor& logits, double temperature);
+// logits [tokens, own words] -> log-softmax of logits / temperature, in fp32.
+Tensor tempered_logprobs(const Tensor& logits, double temperature, const VocabularySplit& vocabulary = {});
 
 // The log-probs of the targets under one chunk of logits, and the gradient of any loss that is built on them.
 class TokenScorer {
  public:
   // targets [tokens]. cutoffs [tokens] or undefined: the support is the target and every word whose
-  // log-prob is above the cut-off.
+  // log-prob is above the cut-off. Every rank of the vocabulary's group gets the same scores.
   TokenScorer(const Tensor& logits, const Tensor& targets, const Tensor& cutoffs, double temperature,
-              bool with_entropy);
+              bool with_entropy, const VocabularySplit& vocabulary = {});
 
   const TokenScores& scores() const { return scores_; }
 
-  // [tokens, vocabulary], fp32. Reuses the scorer's memory.
+  // [tokens, own words], fp32. Reuses the scorer's memory.
   Tensor logits_gradient(const TokenScores& gradients) &&;
 
  private:
-  Tensor targets_;  // [tokens, 1]
+  Tensor own_only(const Tensor& by_target) const;
+
+  VocabularySplit::Lookup targets_;  // [tokens, 1]
   double temperature_;
   Tensor logprobs_;
   Tensor support_logprobs_;

@@ -1,26 +1,36 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
+
+#include "parallel/layout.h"
+#include "parallel/world.h"
 
 namespace onefold {
 
-enum class Axis : uint8_t { kData, kTensor, kPipeline, kExpert };
-
-// This rank's place among the ranks that differ from it along one axis.
-struct Group {
-  int64_t rank = 0;
-  int64_t size = 1;
-};
-
-// This rank's place in a job. By default every group has one member, so one device is no special case.
+// This rank's groups under one layout. By default it is the only rank.
 class Mesh {
  public:
-  Group& operator[](Axis axis) { return groups_.at(static_cast<size_t>(axis)); }
+  Mesh() = default;
+  // Every rank of the world calls this.
+  Mesh(const World& world, const Layout& layout);
+  // Rank 0's place, for describing a model. It connects to nobody.
+  static Mesh unconnected(const Layout& layout);
+
   const Group& operator[](Axis axis) const { return groups_.at(static_cast<size_t>(axis)); }
+  // Every rank, for tensors on the device.
+  const Group& all() const { return all_; }
+  const World& world() const { return world_; }
+  const Layout& layout() const { return layout_; }
+  int64_t rank() const { return world_.rank(); }
+
+  // Sums what the head of each data-parallel replica found, in place and for every rank.
+  Tensor sum_over_replicas(const Tensor& values) const;
 
  private:
-  std::array<Group, 4> groups_;
+  World world_;
+  Layout layout_;
+  Group all_;
+  std::array<Group, 5> groups_;
 };
 
 }  // namespace onefold

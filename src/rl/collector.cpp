@@ -56,7 +56,7 @@ Collected Collector::collect(int64_t round, int64_t first_draw) {
     Rollout batch = sample_batch(round, collected.next_draw);
     batch.tally.report_failures();
     tally.add(batch.tally);
-    unfiltered_reward.add(evaluation_of(batch.groups)["reward"].get<double>());
+    unfiltered_reward.add(mean_reward(batch.groups));
     for (AnswerGroup& group : batch.groups) {
       if (missing() == 0) break;  // the prompts that are left open the next round
       ++collected.next_draw;

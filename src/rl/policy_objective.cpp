@@ -91,8 +91,8 @@ Tensor PolicyObjective::loss(const ops::TokenScores& scores, int64_t first) {
   return (token_loss * here(weights_)).sum();
 }
 
-Json PolicyObjective::metrics() const {
-  const auto means = to_vector<double>(metric_sums_ / samples_.size(0));
+Json PolicyObjective::metrics(const Mesh& mesh) const {
+  const auto means = to_vector<double>(mesh.sum_over_replicas(metric_sums_ / samples_.size(0)));
   Json metrics;
   for (size_t i = 0; i < kMetricNames.size(); ++i) metrics[kMetricNames.at(i)] = means[i];
   return metrics;

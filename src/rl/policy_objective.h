@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/json.h"
+#include "parallel/mesh.h"
 #include "rollout/trajectory.h"
 #include "train/objective.h"
 
@@ -37,8 +38,8 @@ class PolicyObjective final : public Objective {
   bool needs_whole_samples() const override { return config_.sequence_ratio; }
   Tensor loss(const ops::TokenScores& scores, int64_t first) override;
 
-  // Means over the tokens that loss() has seen. Waits for the device.
-  Json metrics() const;
+  // Means over the tokens that loss() has seen on any rank. Waits for the device.
+  Json metrics(const Mesh& mesh = {}) const;
 
  private:
   Tensor mean_by_sample(const Tensor& values, const Tensor& samples) const;

@@ -22,33 +22,41 @@ struct Draw {
 };
 
 struct Rollout {
+  static auto fields(auto& self) { return std::tie(self.groups, self.tally); }
+
   std::vector<AnswerGroup> groups;  // one a draw, in order
   RewardTally tally;
 };
 
-// Prompts in, decoded and rewarded answers out.
+// Prompts in, decoded and rewarded answers out. Every rank makes each call, and gets all the answers.
 class RolloutWorker {
  public:
   using Progress = std::function<void(int64_t finished_answers, int64_t all_answers)>;
 
-  // `limits.blocks` is the most that the KV pool may take.
-  RolloutWorker(const Decoder& model, const Encoder& encoder, const Rewards& rewards,
+  // The ranks sample as `mesh` lays them out. `limits.blocks` is the most that a rank's KV pool may take.
+  // Only the leader's `rewards` are asked.
+  RolloutWorker(const Decoder& model, Mesh mesh, const Encoder& encoder, const Rewards& rewards,
                 const SchedulerLimits& limits, Progress progress)
       : model_(model),
+        mesh_(std::move(mesh)),
         encoder_(encoder),
         rewards_(rewards),
         limits_(limits),
         progress_(std::move(progress)) {}
 
-  // The KV pool exists only during the call.
+  // The KV pool, and a copy of the weights if the model has another layout, exist only during the call.
   Rollout run(std::span<const Draw> draws, const RolloutConfig& config, int64_t weight_version) const;
+  const World& world() const { return mesh_.world(); }
 
  private:
+  std::unique_ptr<Decoder> resharded_model() const;
+  // This replica's share of the draws.
   std::vector<Trajectory> sample(std::span<const Draw> draws, const RolloutConfig& config,
                                  int64_t weight_version) const;
   void reward(std::span<const Draw> draws, Rollout& rollout) const;
 
   const Decoder& model_;
+  Mesh mesh_;
   const Encoder& encoder_;
   const Rewards& rewards_;
   SchedulerLimits limits_;
@@ -58,12 +66,16 @@ class RolloutWorker {
 // Every prompt once, with its row as the group id.
 std::vector<Draw> draw_each(const std::vector<Prompt>& prompts, RandomKey key);
 
-// The blocks with which no sequence would wait for memory.
-int64_t blocks_without_waiting(int64_t longest_prompt, int64_t groups, const RolloutConfig& config,
-                               const SchedulerLimits& limits);
+// `limits`, cut down to what these groups need for no sequence to wait.
+SchedulerLimits limits_for(int64_t longest_prompt, int64_t groups, const RolloutConfig& config,
+                           SchedulerLimits limits);
 
 // The line that `generate` and a run's rollouts/ folder hold for a sample.
 Json sample_line(const Trajectory& trajectory, const Prompt& prompt);
+// With the data's whole "row", as rewards see it.
+Json sample_line_with_row(const Trajectory& trajectory, const Prompt& prompt);
+
+double mean_reward(const std::vector<AnswerGroup>& groups);
 
 // 1, 2, 4, ... and the group size.
 std::vector<int64_t> reported_ks(int64_t group_size);

@@ -1,12 +1,36 @@
 #include "rl/round.h"
 
+#include <charconv>
+
 #include "train/scorer.h"
 
 namespace onefold {
 namespace {
 
 Sample sample_of(const Trajectory& trajectory) {
-  return {trajectory.tokens, trajectory.loss_mask, trajectory.cutoffs};
+  return {.tokens = trajectory.tokens,
+          .is_target = trajectory.loss_mask,
+          .cutoffs = trajectory.cutoffs,
+          .routes = trajectory.routes};
+}
+
+// A large round has hundreds of millions of routes, too many for a JSON value each. They are four hexadecimal
+// digits each instead.
+constexpr size_t kRouteDigits = 4;
+
+std::string routes_text(const std::vector<uint16_t>& routes) {
+  std::string text;
+  for (const uint16_t expert : routes) text += formatted("{:0{}x}", expert, kRouteDigits);
+  return text;
+}
+
+std::vector<uint16_t> routes_from(const std::string& text) {
+  std::vector<uint16_t> routes(text.size() / kRouteDigits);
+  for (size_t i = 0; i < routes.size(); ++i) {
+    std::from_chars(text.data() + (i * kRouteDigits), text.data() + ((i + 1) * kRouteDigits), routes[i],
+                    /*base=*/16);
+  }
+  return routes;
 }
 
 }  // namespace
@@ -29,6 +53,7 @@ Json Round::to_json() const {
                        {"old_logprobs", old_logprobs},
                        {"reference_logprobs", reference_logprobs}});
     if (trajectory.raw_reward) samples.back()["raw_reward"] = *trajectory.raw_reward;
+    if (!trajectory.routes.empty()) samples.back()["routes"] = routes_text(trajectory.routes);
   }
   return {{"samples", samples}, {"metrics", metrics_}};
 }
@@ -46,6 +71,7 @@ Round Round::from_json(const Json& saved, const Rules& rules) {
     sample.at("reference_logprobs").get_to(reference_logprobs);
     trajectory.finish_reason = sample.at("truncated") ? FinishReason::kLength : FinishReason::kStop;
     if (sample.contains("raw_reward")) trajectory.raw_reward = sample["raw_reward"].get<double>();
+    trajectory.routes = routes_from(member_or<std::string>(sample, "routes", ""));
   }
   return round;
 }
@@ -80,7 +106,9 @@ void Round::measure_old_logprobs(const Decoder& policy, const MicroBatchLimit& l
 void Round::measure_reference_logprobs(const Decoder& reference, const MicroBatchLimit& limit,
                                        double temperature) {
   measure(0, &Experience::reference_logprobs, [&](Samples samples) {
-    return score_samples(reference, samples, limit, {temperature}, {.use_adapters = false}).full_logprobs;
+    std::vector<Sample> unrouted(samples.begin(), samples.end());
+    for (Sample& sample : unrouted) sample.routes = {};
+    return score_samples(reference, unrouted, limit, {temperature}, {.use_adapters = false}).full_logprobs;
   });
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "rl/policy_objective.h"
-#include "train/micro_batch.h"
+#include "train/shares.h"
 
 namespace onefold {
 
@@ -30,7 +30,7 @@ class Round {
 
   // Call both before the first update. Only the steps after the first need old log-probs.
   void measure_old_logprobs(const Decoder& policy, const MicroBatchLimit& limit, double temperature);
-  // Any adapter of `reference` is left out.
+  // `reference` routes for itself, and any adapter of it is left out.
   void measure_reference_logprobs(const Decoder& reference, const MicroBatchLimit& limit, double temperature);
 
   // Without the samples whose reward failed and, if the rules say so, those that were cut off.

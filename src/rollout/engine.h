@@ -21,16 +21,19 @@ struct GroupRequest {
 struct SamplingConfig {
   ops::SamplingRule rule;
   std::set<TokenId> stop_tokens;
+  bool records_routes = false;
 };
 
-// Samples from the model's own weight tensors. It owns the KV cache, which is released with it.
+// Samples from the model's own weight tensors. It owns the KV cache, which is released with it. The ranks of
+// a tensor group make the same calls, and get the same answers.
 class RolloutEngine {
  public:
   RolloutEngine(const Decoder& model, SamplingConfig sampling, const SchedulerLimits& limits);
 
   void add(const GroupRequest& request);
   bool idle() const { return scheduler_.idle(); }
-  // One forward pass with weights of this version. Returns the answers that it finished.
+  // One forward pass with weights of this version. Returns the answers that it finished. Replicas that share
+  // experts must step together, idle or not.
   std::vector<Trajectory> step(int64_t weight_version);
 
   int64_t preemptions() const { return scheduler_.preemptions(); }

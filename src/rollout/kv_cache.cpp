@@ -1,19 +1,40 @@
 #include "rollout/kv_cache.h"
 
 #include "device/backend.h"
+#include "model/footprint.h"
 #include "ops/attention.h"
 
 namespace onefold {
 
-KvCache::KvCache(const ModelSpec& spec, int64_t blocks, int64_t block_tokens)
-    : storage_(at::empty({spec.layers, 2, blocks, block_tokens, spec.kv_heads, spec.head_size},
-                         backend().options())) {}
+KvCache::KvCache(const ModelSpec& spec, int64_t tensor_ranks, const SchedulerLimits& limits) {
+  const at::TensorOptions options = backend().options();
+  const Footprint own(spec, /*element_size=*/1, tensor_ranks);
+  storage_ = at::empty({spec.layers_with(Mixer::kAttention), 2, limits.blocks, limits.block_tokens,
+                        own.own_kv_heads(), spec.head_size},
+                       options);
+  const int64_t layers = spec.layers_with(Mixer::kDeltaNet);
+  if (layers == 0) return;
+  const DeltaNetSpec& sizes = spec.delta_net;
+  windows_ = at::empty({layers, limits.slots(), sizes.conv_width - 1, own.own_conv_channels()}, options);
+  states_ =
+      at::empty({layers, limits.slots(), sizes.value_heads / tensor_ranks, sizes.key_size, sizes.value_size},
+                options.dtype(at::kFloat));
+}
+
+void KvCache::clear_slot(BlockId slot) const {
+  for (const Tensor& pool : {windows_, states_}) pool.select(1, slot).zero_();
+}
+
+void KvCache::copy_slot(BlockId from, BlockId to) const {
+  for (const Tensor& pool : {windows_, states_}) pool.select(1, to).copy_(pool.select(1, from));
+}
 
 void KvCache::copy_blocks(const std::vector<StepPlan::BlockCopy>& copies) const {
   for (const auto& [from, to] : copies) storage_.select(2, to).copy_(storage_.select(2, from));
 }
 
-PagedState::PagedState(const KvCache& cache, const Batch& batch, const std::vector<const BlockTable*>& tables)
+PagedState::PagedState(const KvCache& cache, const Batch& batch, const std::vector<const BlockTable*>& tables,
+                       const std::vector<int64_t>& slots)
     : cache_(cache), layout_{batch.attention_layout()} {
   const int64_t block_tokens = cache.block_tokens();
   const int64_t table_width = ceil_div(layout_.keys.longest, block_tokens);
@@ -34,6 +55,10 @@ PagedState::PagedState(const KvCache& cache, const Batch& batch, const std::vect
   layout_.block_tables = to_tensor(padded_tables, device).view({-1, table_width});
   layout_.key_slots = to_tensor(key_slots, device);
   new_slots_ = to_tensor(new_slots, device);
+  if (!cache.has_slots()) return;
+  state_slots_ = to_tensor(slots, device);
+  conv_layout_ = {batch.offsets, cache.conv_width()};
+  chunk_layout_ = ops::ChunkLayout(batch.offsets);
 }
 
 Tensor PagedState::attend(int64_t layer, const Tensor& query, const Tensor& key, const Tensor& value) {
@@ -42,6 +67,20 @@ Tensor PagedState::attend(int64_t layer, const Tensor& query, const Tensor& key,
   keys.flatten(0, 1).index_copy_(0, new_slots_, key);
   values.flatten(0, 1).index_copy_(0, new_slots_, value);
   return ops::paged_attention(query, keys, values, layout_);
+}
+
+Tensor PagedState::convolve(int64_t layer, const Tensor& input, const Tensor& weight) {
+  const Tensor windows = cache_.windows(layer).index_select(0, state_slots_);
+  Tensor output = ops::causal_conv(input, weight, conv_layout_, windows);
+  cache_.windows(layer).index_copy_(0, state_slots_, windows);
+  return output;
+}
+
+Tensor PagedState::recur(int64_t layer, const ops::DeltaInputs& inputs) {
+  const Tensor states = cache_.states(layer).index_select(0, state_slots_);
+  Tensor output = ops::delta_rule(inputs, chunk_layout_, states);
+  cache_.states(layer).index_copy_(0, state_slots_, states);
+  return output;
 }
 
 }  // namespace onefold

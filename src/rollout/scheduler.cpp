@@ -41,6 +41,7 @@ bool Scheduler::admit(Sequence& sequence, int64_t running_answers) {
     return false;
   }
   while (std::ssize(sequence.blocks) < blocks) sequence.blocks.push_back(pool_.allocate());
+  sequence.slot = slots_.allocate();
   return true;
 }
 
@@ -71,8 +72,13 @@ StepPlan Scheduler::plan_decode() {
   return plan;
 }
 
+void Scheduler::release(Sequence& sequence) {
+  pool_.release(sequence.blocks);
+  slots_.release(sequence.slot);
+}
+
 void Scheduler::preempt_youngest() {
-  pool_.release(running_.back().blocks);
+  release(running_.back());
   running_.back().computed = 0;
   waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
   ++preemptions_;
@@ -91,6 +97,7 @@ std::vector<Sequence*> Scheduler::advance(const StepPlan::Chunk& chunk) {
     pool_.share(sequence.blocks);
     answers.push_back(&running_.emplace_back(sequence));
     answers.back()->trajectory.sample = sample;
+    answers.back()->slot = slots_.allocate();
   }
   return answers;
 }
@@ -99,7 +106,7 @@ std::vector<Trajectory> Scheduler::take_finished() {
   std::vector<Trajectory> finished;
   for (Sequence& sequence : running_) {
     if (!sequence.finished) continue;
-    pool_.release(sequence.blocks);
+    release(sequence);
     finished.push_back(std::move(sequence.trajectory));
   }
   running_.remove_if([](const Sequence& sequence) { return sequence.finished; });

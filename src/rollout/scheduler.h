@@ -18,15 +18,20 @@ struct Sequence {
   // How many answers it stands for. A group is one sequence until its prompt is computed.
   int64_t answers = 1;
   BlockTable blocks;
+  BlockId slot = 0;      // of its recurrent state, while it has blocks
   int64_t computed = 0;  // tokens whose keys and values are in `blocks`
   bool finished = false;
 };
 
 struct SchedulerLimits {
+  // A group is never divided, so one may run that is larger than `running_sequences`.
+  int64_t slots() const { return std::max(running_sequences, largest_group); }
+
   int64_t blocks = 0;
   int64_t block_tokens = 0;
   int64_t running_sequences = 0;
   int64_t prefill_tokens = 0;
+  int64_t largest_group = 1;
 };
 
 // One forward pass: prefill or decode.
@@ -48,14 +53,16 @@ struct StepPlan {
 // computed again later, so a pool that holds the longest sequence always makes progress.
 class Scheduler {
  public:
-  explicit Scheduler(const SchedulerLimits& limits) : limits_(limits), pool_(limits.blocks) {}
+  explicit Scheduler(const SchedulerLimits& limits)
+      : limits_(limits), pool_(limits.blocks), slots_(limits.slots()) {}
 
   void add(Sequence sequence);
   bool idle() const { return waiting_.empty() && running_.empty(); }
 
   StepPlan plan();
   // Records that a chunk was computed. Returns the sequences that now need their next token: none in the
-  // middle of a prompt, and at its end every answer of the group, all on the same blocks.
+  // middle of a prompt, and at its end every answer of the group, all on the same blocks but each with a
+  // slot of its own.
   std::vector<Sequence*> advance(const StepPlan::Chunk& chunk);
   std::vector<Trajectory> take_finished();
 
@@ -68,9 +75,11 @@ class Scheduler {
   bool admit(Sequence& sequence, int64_t running_answers);
   bool needs_block(const Sequence& sequence) const;
   void preempt_youngest();
+  void release(Sequence& sequence);
 
   SchedulerLimits limits_;
   BlockPool pool_;
+  BlockPool slots_;
   std::list<Sequence> waiting_;
   std::list<Sequence> running_;
   int64_t preemptions_ = 0;

@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <tuple>
 
 #include "base/numbers.h"
 
@@ -17,6 +18,12 @@ struct Trajectory {
   std::span<const TokenId> response() const { return std::span(tokens).subspan(prompt_length); }
   int64_t response_length() const { return std::ssize(tokens) - prompt_length; }
   bool truncated() const { return finish_reason == FinishReason::kLength; }
+  static auto fields(auto& self) {
+    return std::tie(self.prompt_index, self.group, self.sample, self.prompt_length, self.tokens,
+                    self.loss_mask, self.routes, self.logprobs, self.cutoffs, self.versions,
+                    self.finish_reason, self.response_text, self.raw_reward, self.rewards_by_name,
+                    self.length_penalty, self.advantage);
+  }
 
   int64_t prompt_index = 0;  // its row in the data
   int64_t group = 0;         // shared by the answers to one draw of a prompt
@@ -24,6 +31,7 @@ struct Trajectory {
   int64_t prompt_length = 0;
   TokenIds tokens;                 // the prompt, then the response
   std::vector<uint8_t> loss_mask;  // a flag a token
+  std::vector<uint16_t> routes;    // if recorded, the experts that each token but the last chose
   // One a sampled token.
   std::vector<float> logprobs;
   std::vector<float> cutoffs;  // none without top-p or top-k

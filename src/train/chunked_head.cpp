@@ -15,6 +15,15 @@ TokenScores transformed(const TokenScores& scores, const std::function<Tensor(co
   return {apply(scores.logprobs), apply(scores.full_logprobs), apply(scores.entropy)};
 }
 
+TokenScores concatenate(const std::vector<TokenScores>& parts) {
+  const auto all = [&](Tensor TokenScores::* field) {
+    Tensors tensors;
+    for (const TokenScores& part : parts) tensors.push_back(part.*field);
+    return tensors.front().defined() ? at::cat(tensors) : Tensor();
+  };
+  return {all(&TokenScores::logprobs), all(&TokenScores::full_logprobs), all(&TokenScores::entropy)};
+}
+
 // Adds the objective's loss to `total`, and returns its gradient by each score.
 TokenScores differentiate(Objective& objective, const TokenScores& scores, int64_t first,
                           const Tensor& total) {
@@ -32,6 +41,7 @@ TokenScores differentiate(Objective& objective, const TokenScores& scores, int64
 ChunkedHead::ChunkedHead(const Decoder& model, Tensor hidden, Tensor targets, Tensor cutoffs,
                          ScoreRequest request)
     : head_(model.head()),
+      vocabulary_(model.vocabulary()),
       chunk_rows_(head_chunk_rows(model.spec())),
       hidden_(std::move(hidden)),
       targets_(std::move(targets)),
@@ -43,8 +53,12 @@ Tensor ChunkedHead::chunk_of(const Tensor& tensor, int64_t begin) const {
 }
 
 ops::TokenScorer ChunkedHead::score_chunk(int64_t begin) const {
-  return {ops::product(chunk_of(hidden_, begin), head_.value), chunk_of(targets_, begin),
-          chunk_of(cutoffs_, begin), request_.temperature, request_.entropy};
+  return {ops::product(chunk_of(hidden_, begin), head_.value),
+          chunk_of(targets_, begin),
+          chunk_of(cutoffs_, begin),
+          request_.temperature,
+          request_.entropy,
+          vocabulary_};
 }
 
 TokenScores ChunkedHead::scores() const {
@@ -72,15 +86,6 @@ ChunkedHead::Backpropagated ChunkedHead::backpropagate(Objective& objective, int
       ops::add_weight_gradient(head_.gradient, logits_gradient, chunk_of(hidden_, begin));
   }
   return result;
-}
-
-TokenScores concatenate(const std::vector<TokenScores>& parts) {
-  const auto all = [&](Tensor TokenScores::* field) {
-    Tensors tensors;
-    for (const TokenScores& part : parts) tensors.push_back(part.*field);
-    return tensors.front().defined() ? at::cat(tensors) : Tensor();
-  };
-  return {all(&TokenScores::logprobs), all(&TokenScores::full_logprobs), all(&TokenScores::entropy)};
 }
 
 }  // namespace onefold

@@ -15,7 +15,7 @@ class ChunkedHead {
 
   struct Backpropagated {
     Tensor loss;
-    Tensor hidden_gradient;
+    Tensor hidden_gradient;  // this rank's term of it
   };
   // Differentiates each chunk while its logits are at hand, and adds to the head's own gradient.
   // `first` is the number of the first target within the step.
@@ -26,13 +26,12 @@ class ChunkedHead {
   Tensor chunk_of(const Tensor& tensor, int64_t begin) const;
 
   const ops::Weight& head_;
+  const ops::VocabularySplit& vocabulary_;
   int64_t chunk_rows_;
   Tensor hidden_;
   Tensor targets_;
   Tensor cutoffs_;
   ScoreRequest request_;
 };
-
-ops::TokenScores concatenate(const std::vector<ops::TokenScores>& parts);
 
 }  // namespace onefold

@@ -18,17 +18,26 @@ std::span<const TokenId> inputs_of(const Sample& sample) {
 }
 
 // A token that predicts a target is never shared, so that every target has a row of its own.
-int64_t shared_prefix(const Sample& previous, const Sample& sample) {
+int64_t shared_prefix(const Sample& previous, const Sample& sample, int64_t choices_per_token) {
   const auto first_target = std::find(sample.is_target.begin() + 1, sample.is_target.end(), 1);
   const auto context = sample.tokens.first(first_target - sample.is_target.begin() - 1);
-  const int64_t length = std::ranges::mismatch(context, inputs_of(previous)).in1 - context.begin();
+  int64_t length = std::ranges::mismatch(context, inputs_of(previous)).in1 - context.begin();
+  if (!sample.routes.empty()) {
+    length =
+        std::min(length, (std::ranges::mismatch(sample.routes, previous.routes).in1 - sample.routes.begin()) /
+                             choices_per_token);
+  }
   return length < kShortestSharedPrefix ? 0 : length;
 }
 
-std::vector<Segment> segments_of(Samples samples, bool share_prefixes) {
+std::vector<Segment> segments_of(const ModelSpec& spec, Samples samples, bool has_dropout) {
+  static constexpr TokenId kFiller = 0;
+  if (samples.empty()) return {{std::span(&kFiller, 1)}};
+  const bool share_prefixes = !has_dropout && spec.layers_with(Mixer::kDeltaNet) == 0;
   std::vector<Segment> segments;
   for (size_t i = 0; i < samples.size(); ++i) {
-    const int64_t shared = share_prefixes && i > 0 ? shared_prefix(samples[i - 1], samples[i]) : 0;
+    const int64_t shared =
+        share_prefixes && i > 0 ? shared_prefix(samples[i - 1], samples[i], spec.choices_per_token()) : 0;
     segments.push_back({inputs_of(samples[i]).subspan(shared), shared});
   }
   return segments;
@@ -36,26 +45,37 @@ std::vector<Segment> segments_of(Samples samples, bool share_prefixes) {
 
 }  // namespace
 
-std::vector<Samples> split_into_micro_batches(Samples samples, const MicroBatchLimit& limit) {
-  std::vector<Samples> parts;
-  while (!samples.empty()) {
-    size_t size = 1;
-    int64_t tokens = std::ssize(samples[0].tokens);
-    int64_t packs = 1;
-    for (; size < samples.size() && samples[size].has_gradient == samples[0].has_gradient; ++size) {
-      tokens += std::ssize(samples[size].tokens);
-      packs += samples[size].continues_pack ? 0 : 1;
-      if (tokens > limit.tokens || packs > limit.samples.value_or(packs)) break;
-    }
-    parts.push_back(samples.first(size));
-    samples = samples.subspan(size);
+MicroBatch::MicroBatch(const ModelSpec& spec, const Share& share, std::optional<RandomKey> dropout_key)
+    : share(share),
+      batch_(segments_of(spec, share.samples, dropout_key.has_value())),
+      layout_(batch_.attention_layout()) {
+  locate_targets();
+  if (spec.layers_with(Mixer::kDeltaNet) > 0) {
+    conv_layout_ = {batch_.offsets, spec.delta_net.conv_width};
+    chunk_layout_ = ops::ChunkLayout(batch_.offsets);
   }
-  return parts;
+  if (share.samples.empty()) return;
+  if (!share.samples.front().routes.empty()) replay_routes(spec);
+  if (dropout_key) {
+    std::vector<RandomKey> keys(share.samples.size());
+    for (int64_t i = 0; i < std::ssize(keys); ++i) keys[i] = *dropout_key / (share.first_sample + i);
+    batch_.key_dropout(keys);
+  }
 }
 
-MicroBatch::MicroBatch(Samples samples, const std::vector<RandomKey>& dropout_keys)
-    : batch_(segments_of(samples, dropout_keys.empty())), layout_(batch_.attention_layout()) {
-  if (!dropout_keys.empty()) batch_.key_dropout(dropout_keys);
+void MicroBatch::replay_routes(const ModelSpec& spec) {
+  std::vector<int64_t> choices;
+  for (int64_t i = 0; i < std::ssize(share.samples); ++i) {
+    const int64_t per_token = spec.choices_per_token();
+    const auto own = share.samples[i].routes.subspan(batch_.first_positions[i] * per_token,
+                                                     batch_.offsets.length(i) * per_token);
+    choices.insert(choices.end(), own.begin(), own.end());
+  }
+  routing.replay(to_tensor(choices, backend().device()).view({batch_.size(), -1, spec.experts.per_token}));
+}
+
+void MicroBatch::locate_targets() {
+  const Samples samples = share.samples;
 
   std::vector<int64_t> row_of_position;  // in the current sample
   std::vector<int64_t> key_rows;
@@ -88,6 +108,14 @@ MicroBatch::MicroBatch(Samples samples, const std::vector<RandomKey>& dropout_ke
 Tensor MicroBatch::attend(int64_t /*layer*/, const Tensor& query, const Tensor& key, const Tensor& value) {
   if (!key_rows_.defined()) return ops::attention(query, key, value, layout_);
   return ops::attention(query, ops::gather_rows(key, key_rows_), ops::gather_rows(value, key_rows_), layout_);
+}
+
+Tensor MicroBatch::convolve(int64_t /*layer*/, const Tensor& input, const Tensor& weight) {
+  return ops::causal_conv(input, weight, conv_layout_);
+}
+
+Tensor MicroBatch::recur(int64_t /*layer*/, const ops::DeltaInputs& inputs) {
+  return ops::delta_rule(inputs, chunk_layout_);
 }
 
 }  // namespace onefold

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/parameter.h"
+#include "train/portions.h"
 
 namespace onefold {
 
@@ -10,30 +10,44 @@ struct AdamWConfig {
   double epsilon = 1e-8;
   double weight_decay = 0.1;
   double clip_norm = 1;  // 0 for none
+  bool on_host = false;  // both the state and the step
 };
 
-// AdamW on fp32 master weights, with clipping by the global norm.
+// AdamW on fp32 master weights, with clipping by the global norm. A rank has the state of its own portions
+// only, so each value of the model is on exactly one rank. Every rank makes each call.
 class Optimizer {
  public:
   struct Slot {
-    const Parameter* parameter;
+    const Portion* portion;
+    Tensor master;  // the weight itself, where that is fp32 and on the right device
     Tensor first_moment;
     Tensor second_moment;
   };
 
-  Optimizer(const Parameters& parameters, const AdamWConfig& config);
+  // The masters start from the model's weights.
+  Optimizer(const Parameters& parameters, const AdamWConfig& config,
+            int64_t bucket_values = kGradientBucketValues);
 
-  // Waits for the device.
-  double gradient_norm() const;
-  void update(double lr, double gradient_norm);
+  // Sets the masters, which keep digits that the model's dtype lacks, and the model's weights with them.
+  void load(const WeightSource& source) const;
+
   void clear_gradients() const;
+  // The backward pass has completed the gradients from this layer on.
+  void start_summing(int64_t layer) { portions_.start_sums(layer); }
+  // Completes the sums. Waits for the device.
+  double gradient_norm();
+  void update(double lr, double gradient_norm);
 
   const std::vector<Slot>& slots() const { return slots_; }
   int64_t updates() const { return updates_; }
   void set_updates(int64_t updates) { updates_ = updates; }
 
  private:
+  void publish_masters() const;
+
+  const Mesh& mesh_;
   AdamWConfig config_;
+  Portions portions_;
   std::vector<Slot> slots_;
   int64_t updates_ = 0;
 };

@@ -2,66 +2,96 @@
 
 #include <ATen/ops/zeros.h>
 
-#include "base/stop_signal.h"
 #include "device/backend.h"
 #include "train/chunked_head.h"
-#include "train/scorer.h"
+#include "train/pipeline.h"
 
 namespace onefold {
 
+// What this rank's passes add up to.
+struct Trainer::Totals {
+  int64_t step_tokens = 0;
+  Tensor loss = at::zeros({}, backend().options().dtype(at::kFloat));
+  Tensor balancing_loss = loss.clone();
+  double flops = 0;
+};
+
 StepResult Trainer::step(Samples samples, Objective& objective, double lr, RandomKey dropout_key) {
   const std::optional<LoraSpec>& lora = model_.lora();
-  const bool has_dropout = lora && lora->dropout > 0;
-  const Tensor loss = at::zeros({}, backend().options().dtype(at::kFloat));
-  StepResult result;
-  int64_t row = 0;
-  int64_t first_target = 0;
-
-  optimizer_.clear_gradients();
-  for (const Samples part : split_into_micro_batches(samples, config_.limit)) {
-    throw_if_stop_requested();
-    std::vector<RandomKey> dropout_keys(has_dropout ? part.size() : 0);
-    for (RandomKey& key : dropout_keys) key = dropout_key / row++;
-    MicroBatch micro(part, dropout_keys);
-    const bool has_gradient = part.front().has_gradient;
-    loss.add_(has_gradient
-                  ? backpropagate(micro, objective, first_target)
-                  : objective.loss(score_micro_batch(model_, micro, objective.request()), first_target));
-    first_target += micro.work().scored_tokens;
-    result.flops += flops_of(micro.work(), has_gradient);
-  }
-
-  result.gradient_norm = optimizer_.gradient_norm();
-  result.loss = loss.item<double>();
+  StepResult result = find_gradient(samples, objective,
+                                    lora && lora->dropout > 0 ? std::optional(dropout_key) : std::nullopt);
   result.applied = std::isfinite(result.loss) && std::isfinite(result.gradient_norm);
   if (result.applied) optimizer_.update(lr, result.gradient_norm);
   return result;
 }
 
-bool Trainer::has_finite_gradient(const TokenIds& tokens) const {
+bool Trainer::has_finite_gradient(const TokenIds& tokens) {
   const std::vector<uint8_t> every_token(tokens.size(), 1);
-  MicroBatch micro(std::vector<Sample>{{tokens, every_token}}, {});
-  CrossEntropy objective(micro.work().scored_tokens);
-  optimizer_.clear_gradients();
-  backpropagate(micro, objective, 0);
-  return std::isfinite(optimizer_.gradient_norm());
+  CrossEntropy objective(std::ssize(tokens) - 1);
+  return std::isfinite(
+      find_gradient(std::vector<Sample>{{tokens, every_token}}, objective, {}).gradient_norm);
 }
 
-Tensor Trainer::backpropagate(MicroBatch& micro, Objective& objective, int64_t first_target) const {
-  const c10::AutoGradMode with_graph(true);
-  const Tensor hidden = model_.forward(micro.batch(), micro, {.recompute = config_.recompute})
-                            .index_select(0, micro.predicting_rows);
-  const ChunkedHead head(model_, hidden.detach(), micro.targets, micro.cutoffs, objective.request());
-  const auto [loss, hidden_gradient] = head.backpropagate(objective, first_target);
-  ops::backward(hidden, hidden_gradient);
-  return loss;
+StepResult Trainer::find_gradient(Samples samples, Objective& objective,
+                                  std::optional<RandomKey> dropout_key) {
+  optimizer_.clear_gradients();
+  Totals totals{count_tokens(samples)};
+  const Samples trained(samples.begin(), std::ranges::find(samples, false, &Sample::has_gradient));
+  {
+    const c10::AutoGradMode with_graph(true);
+    run_passes({trained}, objective, dropout_key, totals);
+  }
+  const c10::NoGradGuard no_graph;
+  run_passes({samples.subspan(trained.size()), std::ssize(trained), count_targets(trained)}, objective,
+             dropout_key, totals);
+
+  const Mesh& mesh = model_.mesh();
+  const double gradient_norm = optimizer_.gradient_norm();
+  if (config_.balancing_coefficient != 0) mesh[Axis::kPipeline].sum(totals.balancing_loss);
+  const Tensor sums = totals.loss.new_full({3}, totals.flops);
+  sums[0].copy_(totals.loss);
+  sums[1].copy_(totals.balancing_loss);
+  const auto values = to_vector<double>(mesh.sum_over_replicas(sums));
+  return {.loss = values[0], .balancing_loss = values[1], .gradient_norm = gradient_norm, .flops = values[2]};
+}
+
+void Trainer::run_passes(const Share& all, Objective& objective, std::optional<RandomKey> dropout_key,
+                         Totals& totals) {
+  const bool balances = config_.balancing_coefficient != 0 && model_.layers_with_experts() > 0;
+  const auto forward = [&](MicroBatch& micro, const Tensor& input, bool is_last_pass) {
+    ForwardOptions options{.recompute = config_.recompute};
+    if (is_last_pass) options.on_gradients = [this](int64_t layer) { optimizer_.start_summing(layer); };
+    if (balances) micro.routing.track_balance();
+    Tensor output = model_.forward(micro.batch(), micro, options, input);
+    if (balances) {
+      const double weight = ratio(count_tokens(micro.share.samples), totals.step_tokens) *
+                            ratio(model_.layers_with_experts(), model_.spec().layers_with_experts());
+      totals.balancing_loss +=
+          micro.routing.balancing_loss(weight, config_.balancing_coefficient, model_.split_of(micro.batch()));
+    }
+    totals.flops += flops_of(micro.work());
+    return output;
+  };
+  const auto head = [&](MicroBatch& micro, const Tensor& hidden) {
+    const ChunkedHead chunks(model_, hidden, micro.targets, micro.cutoffs, objective.request());
+    if (!c10::GradMode::is_enabled()) {
+      totals.loss += objective.loss(chunks.scores(), micro.share.first_target);
+      return Tensor();
+    }
+    const ChunkedHead::Backpropagated result = chunks.backpropagate(objective, micro.share.first_target);
+    totals.loss += result.loss;
+    return result.hidden_gradient;
+  };
+  const Mesh& mesh = model_.mesh();
+  run_pipeline(model_, shares_of(all, config_.limit, mesh.layout().position(Axis::kData, mesh.rank())),
+               {forward, head}, dropout_key);
 }
 
 // The backward pass costs two products for each forward one, or one where the weight is frozen.
-double Trainer::flops_of(const ForwardWork& work, bool with_backward) const {
-  const double forward = product_flops(model_.spec(), work) + attention_flops(model_.spec(), work);
-  if (!with_backward) return forward;
-  return (3 * forward) - (model_.head().trainable() ? 0 : product_flops(model_.spec(), work));
+double Trainer::flops_of(const ForwardWork& work) const {
+  const double forward = product_flops(model_.spec(), work) + mixing_flops(model_.spec(), work);
+  if (!c10::GradMode::is_enabled()) return forward;
+  return (3 * forward) - (model_.lora() ? product_flops(model_.spec(), work) : 0);
 }
 
 }  // namespace onefold

@@ -11,33 +11,42 @@ struct TrainerConfig {
   AdamWConfig adamw;
   MicroBatchLimit limit;
   bool recompute = false;
+  double balancing_coefficient = 0;
+  int64_t bucket_values = kGradientBucketValues;
 };
 
+// The same on every rank.
 struct StepResult {
-  double loss = 0;
+  double loss = 0;            // the objective's
+  double balancing_loss = 0;  // before its coefficient
   double gradient_norm = 0;
   bool applied = false;  // false where the loss or the gradient was not finite
-  double flops = 0;      // without recompute
+  double flops = 0;      // of all ranks, without recompute
 };
 
-// The one training step, for SFT and GRPO alike.
+// The one training step, for SFT and GRPO alike and under any layout. Every rank makes each call, with all
+// the samples.
 class Trainer {
  public:
   Trainer(const Decoder& model, const TrainerConfig& config)
-      : model_(model), config_(config), optimizer_(model.parameters(), config.adamw) {}
+      : model_(model), config_(config), optimizer_(model.parameters(), config.adamw, config.bucket_values) {}
 
-  // Every sample has a target. A stop signal abandons the step before it changes any weight.
+  // Every sample has a target, and those with a gradient come first. A stop signal abandons the step before
+  // it changes any weight.
   StepResult step(Samples samples, Objective& objective, double lr, RandomKey dropout_key);
-
   // Changes no weight.
-  bool has_finite_gradient(const TokenIds& tokens) const;
+  bool has_finite_gradient(const TokenIds& tokens);
 
   const MicroBatchLimit& limit() const { return config_.limit; }
   Optimizer& optimizer() { return optimizer_; }
 
  private:
-  Tensor backpropagate(MicroBatch& micro, Objective& objective, int64_t first_target) const;
-  double flops_of(const ForwardWork& work, bool with_backward) const;
+  struct Totals;
+
+  StepResult find_gradient(Samples samples, Objective& objective, std::optional<RandomKey> dropout_key);
+  void run_passes(const Share& all, Objective& objective, std::optional<RandomKey> dropout_key,
+                  Totals& totals);
+  double flops_of(const ForwardWork& work) const;
 
   const Decoder& model_;
   TrainerConfig config_;

@@ -1,9 +1,13 @@
 // Every kernel of every backend that this machine has, against its reference in fp32 on the CPU.
 
+#include <ATen/ops/arange.h>
+
 #include "backends/cuda/cuda_backend.h"
+#include "backends/grouped_mm.h"
 #include "ops/adamw.h"
 #include "ops/attention.h"
 #include "ops/dropout.h"
+#include "ops/grouped_linear.h"
 #include "ops/product.h"
 #include "ops/rms_norm.h"
 #include "rollout/kv_cache.h"
@@ -63,10 +67,10 @@ TEST_P(KernelTest, AttentionOnRaggedSequencesWithPrefixes) {
 }
 
 TEST_P(KernelTest, PagedDecodeReadsOnlyItsOwnSlots) {
-  ModelSpec spec = tiny_spec();
+  ModelSpec spec = ModelSpec::from_config(tiny_config(), "the test's config");
   spec.head_size = kHeadSize;
-  const int64_t block = backend().tuning().kv_block_tokens;
-  const KvCache cache(spec, /*blocks=*/400, block);
+  const int64_t block = backend().profile().kv_block_tokens;
+  const KvCache cache(spec, /*tensor_ranks=*/1, {.blocks = 400, .block_tokens = block});
   cache.keys(1).fill_(NAN);
   cache.values(1).fill_(NAN);
 
@@ -149,7 +153,29 @@ TEST_P(KernelTest, DropoutDrawsTheSameMask) {
   const Tensor expected = ops::dropout_reference(x, keys, 0.3);
   EXPECT_TRUE((actual == 0).equal(expected == 0));
   EXPECT_LT(error_of(actual, expected), tolerance());
+  const Tensor shard =
+      ops::dropout(on_device(x.slice(1, 200)), keys.to(backend().device()), 0.3, /*first_feature=*/200);
+  EXPECT_TRUE(shard.cpu().equal(actual.slice(1, 200)));
   EXPECT_NEAR((expected == 0).to(at::kFloat).mean().item<double>(), 0.3, 0.01);
+}
+
+TEST_P(KernelTest, GroupedProductsWithEmptyAndOddGroups) {
+  const Tensor ends = to_tensor(std::vector<int32_t>{0, 3, 3, 140, 141, 141}, at::kCPU);
+  const Tensor group_of_row = (at::arange(141).unsqueeze(1) >= ends).sum(1);
+  const Tensor matrices = input({6, 16, 24}).requires_grad_();
+  const ops::Weight weight{on_device(matrices), on_device(matrices).to(at::kFloat).zero_()};
+  expect_same_output_and_gradients(
+      [&](const Tensors& x) { return ops::grouped_linear(x[0], weight, ends.to(backend().device())); },
+      [&](const Tensors& x) {
+        return matrices.index_select(0, group_of_row).matmul(x[0].unsqueeze(2)).squeeze(2);
+      },
+      {input({141, 24})});
+  EXPECT_LT(error_of(weight.gradient, matrices.grad()), tolerance());
+  // LibTorch has a CPU version of the kernel that CUDA uses.
+  const Tensor rows = input({141, 24});
+  EXPECT_LT(error_of(grouped_mm(rows, matrices.detach().mT(), ends),
+                     (matrices.index_select(0, group_of_row) * rows.unsqueeze(1)).sum(2)),
+            1e-5);
 }
 
 TEST_P(KernelTest, AdamW) {
@@ -172,9 +198,10 @@ TEST_P(KernelTest, AdamW) {
 }
 
 std::vector<BackendRequest> backends_here() {
-  std::vector<BackendRequest> requests{{"cpu", at::kFloat, kHeadSize}, {"cpu", at::kBFloat16, kHeadSize}};
-  if (cuda::is_available())
-    requests.insert(requests.end(), {{"cuda", at::kFloat, kHeadSize}, {"cuda", at::kBFloat16, kHeadSize}});
+  std::vector<BackendRequest> requests{{"cpu", at::kFloat, {kHeadSize}}, {"cpu", at::kBFloat16, {kHeadSize}}};
+  if (cuda::device_count() > 0)
+    requests.insert(requests.end(),
+                    {{"cuda", at::kFloat, {kHeadSize}}, {"cuda", at::kBFloat16, {kHeadSize}}});
   return requests;
 }
 

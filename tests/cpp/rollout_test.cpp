@@ -46,12 +46,13 @@ TEST_F(RolloutTest, NoPoolOrBatchLimitChangesTheAnswers) {
   const SamplingConfig sampling{{.temperature = 1.3, .top_p = 0.9}, {3, 11}};
   int64_t preemptions = 0;
   for (int trial = 0; trial < 25; ++trial) {
+    model = tiny_model(Trainable::kNothing, trial % 2 == 0 ? tiny_config() : hybrid_config());
     const auto requests = random_requests(between(1, 6));
     const int64_t block = between(1, 9);
-    const Outcome tight =
-        run(requests,
-            {ceil_div(40, block) + (between(0, 1) * between(0, 12)), block, between(1, 12), between(1, 30)},
-            sampling);
+    const Outcome tight = run(requests,
+                              {ceil_div(40, block) + (between(0, 1) * between(0, 12)), block, between(1, 12),
+                               between(1, 30), /*largest_group=*/5},
+                              sampling);
     const Outcome roomy = run(requests, kRoomy, sampling);
     ASSERT_EQ(tight.answers.size(), roomy.answers.size());
     for (size_t i = 0; i < roomy.answers.size(); ++i) {

@@ -1,7 +1,9 @@
 #include "base/hash.h"
 #include "checkpoint/export.h"
+#include "checkpoint/pretrained_weights.h"
 #include "checkpoint/store.h"
 #include "data/json_rows.h"
+#include "model/reshard.h"
 #include "support.h"
 
 namespace onefold::testing {
@@ -9,55 +11,55 @@ namespace {
 
 using StorageTest = CpuTest;
 
-Mesh tensor_parallel(int64_t rank, int64_t size) {
-  Mesh mesh;
-  mesh[Axis::kTensor] = {rank, size};
-  return mesh;
-}
-
-void save(const fs::path& folder, const Mesh& mesh, const std::vector<StateTensor>& tensors) {
-  write_checkpoint(folder, mesh, tensors, {{"step", 3}},
-                   [](const fs::path& staging) { write_json(staging / "side.json", 1); });
+void save(const fs::path& folder, const std::vector<StateTensor>& tensors = {}) {
+  write_checkpoint(folder, {}, tensors, [](const fs::path& staging) {
+    write_json(staging / "side.json", 1);
+    return Json{{"step", 3}};
+  });
 }
 
 TEST(ShardLayoutTest, SectionsAreDividedOnTheirOwnAndScarceUnitsAreCopied) {
-  const ShardLayout fused{.dimension = 0, .unit = 4, .sections = {32, 8, 8}};
-  EXPECT_EQ(fused.slices({48, 5}, tensor_parallel(1, 2)), (std::vector<Slice>{{16, 16}, {36, 4}, {44, 4}}));
-  EXPECT_EQ(fused.slices({48, 5}, tensor_parallel(1, 4)), (std::vector<Slice>{{8, 8}, {32, 4}, {40, 4}}));
-  EXPECT_THROW(fused.slices({48, 5}, tensor_parallel(0, 3)), Failure);
+  const ShardLayout fused{.dimension = 0, .sections = {8, 8, 32}};
+  EXPECT_EQ(fused.region({48, 5}, {.ranks = 2, .tensor = 2}, 1).slices[0],
+            (std::vector<Slice>{{4, 4}, {12, 4}, {32, 16}}));
+  const ShardLayout two_heads = ShardLayout::rows(4);
+  EXPECT_EQ(two_heads.region({8, 5}, {.ranks = 8, .tensor = 4}, 3).slices[0], (std::vector<Slice>{{4, 4}}));
+  EXPECT_EQ(two_heads.holders({8, 5}, {.ranks = 8, .tensor = 4}, 3), (Shape{2, 3, 6, 7}));
+  EXPECT_THROW(two_heads.region({8, 5}, {.ranks = 3, .tensor = 3}, 0), Failure);
 }
 
-TEST_F(StorageTest, InitialWeightsDoNotDependOnTheLayout) {
-  const auto whole = tiny_model(Trainable::kNothing);
-  const Parameter& key = whole->parameters().at("model.layers.1.self_attn.k_proj.weight");
-  Parameters shard({tensor_parallel(3, 4)}, Trainable::kNothing);
-  const ops::Weight weight = shard.add(key);
-  shard.initialize(ParameterKind::kBase, /*seed=*/1, /*normal_deviation=*/0.3);
-  EXPECT_TRUE(weight.value.equal(key.master.narrow(0, 8, 8)));
-}
-
-TEST_F(StorageTest, ACheckpointIsReadWholeFromThePiecesOfSeveralRanks) {
-  const Tensor whole = normal({5, 12});
-  const ShardLayout layout{.dimension = 1, .sections = {8, 4}};
-  for (const int64_t rank : {0, 1}) {
-    const Mesh mesh = tensor_parallel(rank, 2);
-    save(folder / std::to_string(rank), mesh, {{"w", {5, 12}, layout, layout.shard_of(whole, mesh)}});
+TEST_F(StorageTest, AnyBoxOfATensorIsReadFromItsFile) {
+  const Tensor whole = normal({3, 4, 5});
+  write_safetensors(folder / "file", {TensorSource::of("w", whole)});
+  TensorFiles files;
+  files.open(folder / "file");
+  for (int trial = 0; trial < 100; ++trial) {
+    Shape start;
+    Shape shape;
+    for (const int64_t extent : whole.sizes()) {
+      shape.push_back(std::min(extent, between(1, extent + 2)));
+      start.push_back(between(0, extent - shape.back()));
+    }
+    EXPECT_TRUE(files.read("w", start, shape).equal(box_of(whole, start, shape)));
   }
-  const std::string second_file = "rank-00001.safetensors";
-  fs::rename(folder / "1/rank-00000.safetensors", folder / "0" / second_file);
-  Json manifest = read_json_object(folder / "0/manifest.json");
-  Json piece = read_json_object(folder / "1/manifest.json")["tensors"]["w"]["pieces"][0];
-  piece["file"] = second_file;
-  manifest["tensors"]["w"]["pieces"].push_back(piece);
-  manifest["files"][second_file] = file_checksum(folder / "0" / second_file);
-  manifest.erase("checksum");
+}
+
+TEST_F(StorageTest, FormatVersion1StillOpens) {
+  const Tensor whole = normal({5, 12});
+  write_json(folder / "state.json", {{"step", 3}});
+  Json manifest =
+      Json::parse(R"({"format": "onefold-checkpoint", "version": 1, "files": {}, "tensors": {"w": {
+      "shape": [5, 12], "pieces": [{"file": "rank-00000.safetensors", "dimension": 0, "slices": [[0, 5]]}]}}})");
+  manifest["files"]["rank-00000.safetensors"] =
+      write_safetensors(folder / "rank-00000.safetensors", {TensorSource::of("w", whole)});
   manifest["checksum"] = Checksum().add(manifest.dump()).hex();
-  write_json(folder / "0/manifest.json", manifest);
-  EXPECT_TRUE(Checkpoint(folder / "0").read("w").equal(whole));
+  write_json(folder / "manifest.json", manifest);
+  EXPECT_TRUE(
+      Checkpoint(folder).read("w", Region::whole({5, 12}).narrowed(1, {6, 6})).equal(whole.slice(1, 6)));
 }
 
 TEST_F(StorageTest, AnyFlippedBitIsCaught) {
-  save(folder / "step", {}, {{"w", {3, 2}, {}, normal({3, 2})}});
+  save(folder / "step", {{"w", {3, 2}, Region::whole({3, 2}), normal({3, 2})}});
   for (const auto& entry : fs::directory_iterator(folder / "step")) {
     const std::string original = read_file(entry);
     for (size_t at = 0; at < original.size(); ++at) {
@@ -73,7 +75,7 @@ TEST_F(StorageTest, AnyFlippedBitIsCaught) {
 
 TEST_F(StorageTest, ANewerFormatIsRefusedRatherThanPassedOver) {
   const CheckpointStore store(folder);
-  save(store.path_of(1), {}, {});
+  save(store.path_of(1));
   Json manifest{{"format", "onefold-checkpoint"}, {"version", kCheckpointVersion + 1}};
   manifest["checksum"] = Checksum().add(manifest.dump()).hex();
   make_directories(store.path_of(2));
@@ -82,7 +84,7 @@ TEST_F(StorageTest, ANewerFormatIsRefusedRatherThanPassedOver) {
 }
 
 TEST_F(StorageTest, AFailedSaveLeavesWhatWasThere) {
-  save(folder / "step", {}, {});
+  save(folder / "step");
   EXPECT_THROW(publish_directory(folder / "step", [](const fs::path&) { fail("the disk is full"); }),
                Failure);
   EXPECT_EQ(Checkpoint(folder / "step").state()["step"], 3);
@@ -90,14 +92,21 @@ TEST_F(StorageTest, AFailedSaveLeavesWhatWasThere) {
 }
 
 TEST_F(StorageTest, ALargeModelIsWrittenInShardsAndReadBack) {
-  const auto model = tiny_model(Trainable::kNothing);
-  write_model_weights(folder, sources_of(*model, ParameterKind::kBase), /*shard_bytes=*/9000);
-  write_json(folder / "config.json", tiny_config());
-  EXPECT_GT(std::distance(fs::directory_iterator(folder), {}), 5);
-  const Decoder loaded(tiny_spec(), std::nullopt, Trainable::kNothing);
-  EXPECT_TRUE(Pretrained(folder).load_into(loaded).empty());
-  for (const Parameter& parameter : loaded.parameters())
-    EXPECT_TRUE(parameter.master.equal(model->parameters().at(parameter.name).master));
+  const auto model = tiny_model(Trainable::kNothing, hybrid_config());
+  write_json(folder / "config.json", hybrid_config());
+  const Pretrained origin(folder);
+  for (const bool fused : {false, true}) {
+    export_model(folder / "out",
+                 {*model, gathered_weights(model->parameters()), origin, at::kFloat, {!fused, fused}},
+                 /*shard_bytes=*/9000);
+    EXPECT_GT(std::distance(fs::directory_iterator(folder / "out"), {}), 5);
+    const PretrainedWeights files(Pretrained(folder / "out"), *model);
+    EXPECT_TRUE(files.carried().empty());
+    EXPECT_EQ(files.naming().fused_experts, fused);
+    for (const Parameter& parameter : model->parameters()) {
+      EXPECT_TRUE(files.source()(parameter, Region::whole(parameter.shape)).equal(parameter.weight.value));
+    }
+  }
 }
 
 TEST_F(StorageTest, ACutOffSafetensorsFileIsRefusedAtAnyLength) {

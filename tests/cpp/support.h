@@ -53,11 +53,30 @@ inline Json tiny_config() {
           {"intermediate_size", 40},  {"vocab_size", 53},         {"attention_bias", true}};
 }
 
-inline ModelSpec tiny_spec() { return ModelSpec::from_config(tiny_config(), "the test's config"); }
+// Holds the keys of every family. With heads this small a DeltaNet's output is often near zero, and a small
+// epsilon would let its norm magnify rounding a thousandfold.
+inline Json hybrid_config() {
+  Json config = tiny_config();
+  config.update({{"model_type", "qwen3_5_moe"},
+                 {"num_hidden_layers", 3},
+                 {"full_attention_interval", 2},
+                 {"rms_norm_eps", 1e-2},
+                 {"intermediate_size", 37},
+                 {"linear_num_key_heads", 4},
+                 {"linear_num_value_heads", 8},
+                 {"linear_key_head_dim", 6},
+                 {"linear_value_head_dim", 5},
+                 {"num_experts", 8},
+                 {"num_experts_per_tok", 2},
+                 {"moe_intermediate_size", 11},
+                 {"shared_expert_intermediate_size", 13}});
+  return config;
+}
 
-inline std::unique_ptr<Decoder> tiny_model(Trainable trainable) {
-  auto model = std::make_unique<Decoder>(tiny_spec(), std::nullopt, trainable);
-  model->parameters().initialize(ParameterKind::kBase, /*seed=*/1, /*normal_deviation=*/0.3);
+inline std::unique_ptr<Decoder> tiny_model(Trainable trainable, const Json& config = tiny_config()) {
+  auto model =
+      std::make_unique<Decoder>(ModelSpec::from_config(config, "the test's config"), std::nullopt, trainable);
+  model->parameters().load(random_weights(/*seed=*/1, /*normal_deviation=*/0.3));
   return model;
 }
 

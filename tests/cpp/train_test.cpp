@@ -23,7 +23,7 @@ TEST_F(TrainTest, NeitherMicroBatchesNorSharedPrefixesNorRecomputeChangeTheGradi
       samples.push_back({tokens.emplace_back(next), mask});
     }
     const auto gradients_with = [&](const TrainerConfig& config) {
-      const auto model = tiny_model(Trainable::kBase);
+      const auto model = tiny_model(Trainable::kBase, trial < 6 ? tiny_config() : hybrid_config());
       CrossEntropy objective(count_targets(samples));
       Tensors gradients{at::empty({}).fill_(Trainer(*model, config).step(samples, objective, 0, {}).loss)};
       for (const Parameter& parameter : model->parameters()) gradients.push_back(parameter.weight.gradient);
@@ -42,7 +42,11 @@ TEST_F(TrainTest, APromptIsComputedOnceForItsAnswers) {
   second[20] = (second[20] + 1) % 53;
   std::vector<uint8_t> mask(25, 1);
   std::fill_n(mask.begin(), 20, 0);
-  EXPECT_EQ(MicroBatch(std::vector<Sample>{{first, mask}, {second, mask}}, {}).batch().size(), 24 + 5);
+  EXPECT_EQ(MicroBatch(ModelSpec::from_config(tiny_config(), ""),
+                       {std::vector<Sample>{{first, mask}, {second, mask}}})
+                .batch()
+                .size(),
+            24 + 5);
 }
 
 TEST_F(TrainTest, ANonFiniteStepChangesNothing) {

@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -36,10 +37,24 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_attention_heads": 8,
+    "head_dim": 16,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 10,
+}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
 FAMILIES = {
     "llama": ("llama3_1", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3_ROPE}),
     "qwen2": ("qwen2_5", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"head_dim": 16, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
+    "qwen3_moe": ("qwen3", EXPERTS | {"head_dim": 16, "num_hidden_layers": 3, "mlp_only_layers": [1]}),
+    "qwen3_5_text": ("qwen3_5_think", HYBRID | {"tie_word_embeddings": True}),
+    "qwen3_5_moe_text": ("qwen3_5_nothink", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 28}),
 }
 
 
@@ -76,7 +91,7 @@ def make_tokenizer(template, adds_bos):
     )
 
 
-def make_model(folder, family, **changes):
+def make_model(folder, family, multimodal=False, **changes):
     template, settings = FAMILIES[family]
     tokenizer = make_tokenizer(template, adds_bos=family == "llama")
     shape = {
@@ -92,17 +107,32 @@ def make_model(folder, family, **changes):
         "eos_token_id": tokenizer.convert_tokens_to_ids("<|endoftext|>"),
     }
     config = transformers.AutoConfig.for_model(family, **shape | settings | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    if multimodal:
+        vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 48}
+        config = transformers.AutoConfig.for_model(
+            family.removesuffix("_text"),
+            text_config=config.to_dict(),
+            vision_config=vision | {"num_position_embeddings": 4, "patch_size": 2},
+            tie_word_embeddings=config.tie_word_embeddings,
+        )
+    model = model_class(config).from_config(config)
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15, generator=generator)
+        # Decays from slow to fast, so that a state outlives a chunk.
+        mean, deviation = (-3.0, 2.0) if "A_log" in name else (float(parameter.data.eq(1).all()), 0.15)
+        parameter.data.normal_(mean, deviation, generator=generator)
     model.save_pretrained(folder, max_shard_size="100KB" if family == "llama" else "1GB")
     tokenizer.save_pretrained(folder)
     return folder
 
 
+def model_class(config):
+    is_multimodal = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
+
+
 def load_model(folder, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    return model_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=dtype)
 
 
 def load_tokenizer(folder):
@@ -181,3 +211,21 @@ def run_cli(*arguments, **settings):
     return subprocess.run(
         [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **settings
     )
+
+
+def wait_until(condition, interval=0.0005):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(interval)
+
+
+def steps_recorded(run):
+    path = run / "metrics.jsonl"
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+def assert_same_training(run, expected):
+    """Within rounding, in every metric that is not a timing."""
+    for ours, theirs in zip(metrics_of(run), metrics_of(expected), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-5)

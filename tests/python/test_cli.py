@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 import onefold
 from helpers import as_arguments, edit_json, final_bytes, read_rows, run_cli, weights_of
 
-COMMANDS = ["sft", "grpo", "generate", "score", "inspect", "grade", "export"]
+COMMANDS = ["sft", "grpo", "generate", "score", "inspect", "grade", "export", "plan sft"]
 ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -40,7 +40,7 @@ def test_flags_override_a_config_and_the_saved_config_reruns_the_run(model, data
         "sft", "--model", model, *flags, "--dataset", f"{dataset.name}#4", "--config", "in.yaml", cwd=tmp_path
     )
     assert result.returncode == 0, result.stderr
-    for expected in ["device   cpu", "kernels  attention:", "memory   weights", "step 2/2, loss", "tokens/s"]:
+    for expected in ["device   cpu", "kernels  attention:", "memory   runtime", "step 2/2, loss", "tokens/s"]:
         assert expected in result.stderr
     assert "\r" not in result.stderr
     assert result.stdout.startswith("wrote runs/sft/final")
@@ -139,7 +139,7 @@ def test_a_refusal_is_one_line_and_status_two():
         ({"custom_rm_path": None}, "needs a reward"),
         ({"reward_weights": [1, 2]}, "2 weights for 1 reward"),
         ({"device": "cuda"}, "no CUDA device"),
-        ({"tensor_model_parallel_size": 2}, "one device"),
+        ({"tensor_model_parallel_size": 2}, "needs a multiple of 2 ranks, and the job has 1"),
         ({"train_type": "lora", "target_modules": "lm_head"}, "lm_head names no module"),
         ({"keep_best": "eval/loss"}, "no metric of this run"),
         ({"kv_pool_tokens": 20}, "cannot hold the longest sequence"),
@@ -229,7 +229,7 @@ def test_the_docs_name_only_options_that_exist(capsys):
     from onefold.host import Host
 
     for command in COMMANDS:
-        Host().run([command, "--help"])
+        Host().run([*command.split(), "--help"])
     known = {
         *re.findall(r"--[a-z][a-z0-9-]+", capsys.readouterr().out),
         "--help",

@@ -12,7 +12,7 @@ import pytest
 from safetensors.torch import save_file
 
 import onefold
-from helpers import as_arguments, final_bytes, metrics_of, rollouts_of, weights_of, write_rows
+from helpers import as_arguments, final_bytes, metrics_of, rollouts_of, steps_recorded, wait_until, weights_of, write_rows
 
 SCHEDULE = {"lr": 1e-2, "lr_warmup_fraction": 0.3, "lr_decay_style": "cosine"}
 
@@ -37,20 +37,8 @@ def assert_matches_an_unbroken_run(command, options):
     return unbroken
 
 
-def steps_recorded(run):
-    path = run / "metrics.jsonl"
-    return path.read_bytes().count(b"\n") if path.exists() else 0
-
-
 def checkpoints_of(run):
     return sorted(path.name for path in (run / "checkpoints").iterdir())
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.0005)
 
 
 @pytest.mark.parametrize(

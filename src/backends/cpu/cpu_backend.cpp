@@ -46,10 +46,19 @@ void keep_freed_pages() {
 #endif
 }
 
+int64_t status_bytes(std::string_view field) {
+  std::ifstream status("/proc/self/status");
+  int64_t kibibytes = 0;
+  for (std::string word; status >> word;) {
+    if (word == field) status >> kibibytes;
+  }
+  return kibibytes * 1024;
+}
+
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(DType dtype)
-      : Backend(at::kCPU, dtype, {.kv_block_tokens = 16, .batch_tokens = 2048}, choose_kernels(dtype)) {
+  explicit CpuBackend(const DeviceProfile& profile)
+      : Backend(at::kCPU, profile, choose_kernels(profile.dtype)) {
     keep_freed_pages();
   }
 
@@ -57,24 +66,8 @@ class CpuBackend final : public Backend {
     return formatted("cpu ({})", counted(at::get_num_threads(), "thread"));
   }
 
-  int64_t total_memory() const override {
-    int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-    for (const char* container_limit :
-         {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-      if (int64_t limit = 0; std::ifstream(container_limit) >> limit) bytes = std::min(bytes, limit);
-    }
-    return bytes;
-  }
-
   // Not getrusage, whose figure starts from that of the parent process.
-  int64_t peak_memory() const override {
-    std::ifstream status("/proc/self/status");
-    int64_t kibibytes = 0;
-    for (std::string word; status >> word;) {
-      if (word == "VmHWM:") status >> kibibytes;
-    }
-    return kibibytes * 1024;
-  }
+  int64_t peak_memory() const override { return status_bytes("VmHWM:"); }
 
   void release_cached_memory() override {
 #ifdef __GLIBC__
@@ -87,6 +80,30 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(DType dtype) { return std::make_unique<CpuBackend>(dtype); }
+int64_t host_memory() {
+  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  for (const char* container_limit :
+       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (int64_t limit = 0; std::ifstream(container_limit) >> limit) bytes = std::min(bytes, limit);
+  }
+  return bytes;
+}
+
+DeviceProfile profile(DType dtype, int64_t ranks_on_host) {
+  // The libraries' pages and buffers that the first step touches.
+  constexpr int64_t kFirstStepBytes = int64_t{64} << 20U;
+  return {.kind = "cpu",
+          .ray_resource = "CPU",
+          .dtype = dtype,
+          .memory = host_memory() / ranks_on_host,
+          .runtime_bytes = status_bytes("VmRSS:") + kFirstStepBytes,
+          .kv_block_tokens = 16,
+          .batch_tokens = 2048,
+          .decodes_in_place = static_cast<bool>(choose_kernels(dtype).paged_decode)};
+}
+
+std::unique_ptr<Backend> make_backend(const DeviceProfile& profile) {
+  return std::make_unique<CpuBackend>(profile);
+}
 
 }  // namespace onefold::cpu

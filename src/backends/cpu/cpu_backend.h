@@ -4,6 +4,10 @@
 
 namespace onefold::cpu {
 
-std::unique_ptr<Backend> make_backend(DType dtype);
+// Or the container's limit.
+int64_t host_memory();
+// The ranks on a host share its memory.
+DeviceProfile profile(DType dtype, int64_t ranks_on_host);
+std::unique_ptr<Backend> make_backend(const DeviceProfile& profile);
 
 }  // namespace onefold::cpu

@@ -12,14 +12,13 @@
 #include <ATen/ops/_fused_rms_norm.h>
 
 #include "backends/fused_adamw.h"
+#include "backends/grouped_mm.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "ops/attention.h"
 
 namespace onefold::cuda {
 namespace {
-
-constexpr c10::DeviceIndex kIndex = 0;
 
 struct Card {
   std::string name;
@@ -28,7 +27,7 @@ struct Card {
 };
 
 // LibTorch exposes these facts only through headers that need the toolkit, so ask the driver.
-Card query_card() {
+Card query_card(int64_t index) {
   void* driver = dlopen("libcuda.so.1", RTLD_NOW);
   const auto call = [&]<typename... Args>(const char* name, Args... args) {
     auto* function = driver == nullptr ? nullptr : reinterpret_cast<int (*)(Args...)>(dlsym(driver, name));
@@ -41,7 +40,7 @@ Card query_card() {
   int handle = 0;
   int major = 0;
   call("cuInit", 0U);
-  call("cuDeviceGet", &handle, int{kIndex});
+  call("cuDeviceGet", &handle, static_cast<int>(index));
   call("cuDeviceGetName", name.data(), static_cast<int>(name.size()), handle);
   call("cuDeviceTotalMem_v2", &memory, handle);
   call("cuDeviceGetAttribute", &major, kComputeCapabilityMajor, handle);
@@ -64,7 +63,8 @@ Tensor fused_rms_norm(const Tensor& input, const Tensor& weight, double epsilon)
   return std::get<0>(at::_fused_rms_norm(input.contiguous(), {input.size(-1)}, weight, epsilon));
 }
 
-Kernels choose_kernels(const Card& card, DType dtype, int64_t head_size) {
+Kernels choose_kernels(const Card& card, DType dtype, const KernelSizes& sizes) {
+  const int64_t head_size = sizes.head;
   Kernels kernels;
   kernels.rms_norm = {"fused", fused_rms_norm};
   kernels.adamw = {"fused", fused_adamw};
@@ -76,25 +76,30 @@ Kernels choose_kernels(const Card& card, DType dtype, int64_t head_size) {
         "{} and {}, so the slow reference runs",
         dtype_name(dtype), card.compute_major, head_size);
   }
+  // Elsewhere it is a loop over the groups too.
+  if (dtype == at::kBFloat16 && card.compute_major == 9 && sizes.experts < 1024 &&
+      sizes.expert_rows % 8 == 0) {
+    kernels.grouped_product = {"grouped", grouped_mm};
+  }
   return kernels;
 }
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(const Card& card, DType dtype, int64_t head_size)
-      : Backend({at::kCUDA, kIndex}, dtype, {.kv_block_tokens = 128, .batch_tokens = 16384},
-                choose_kernels(card, dtype, head_size)),
-        card_(card) {
+  CudaBackend(c10::DeviceIndex index, const Card& card, const DeviceProfile& profile,
+              const KernelSizes& sizes)
+      : Backend({at::kCUDA, index}, profile, choose_kernels(card, profile.dtype, sizes)), card_(card) {
     at::globalContext().lazyInitDevice(at::kCUDA);
+    at::accelerator::setDeviceIndex(index);
   }
 
   std::string description() const override { return formatted("cuda ({})", card_.name); }
-  int64_t total_memory() const override { return card_.memory; }
+
   int64_t peak_memory() const override {
-    return at::accelerator::getDeviceStats(kIndex).allocated_bytes[0].peak;
+    return at::accelerator::getDeviceStats(device().index()).allocated_bytes[0].peak;
   }
   void release_cached_memory() override { at::accelerator::emptyCache(); }
-  void synchronize() override { at::accelerator::synchronizeDevice(kIndex); }
+  void synchronize() override { at::accelerator::synchronizeDevice(device().index()); }
 
  private:
   Card card_;
@@ -102,10 +107,21 @@ class CudaBackend final : public Backend {
 
 }  // namespace
 
-bool is_available() { return at::hasCUDA(); }
+int64_t device_count() { return at::hasCUDA() ? at::detail::getCUDAHooks().deviceCount() : 0; }
 
-std::unique_ptr<Backend> make_backend(DType dtype, int64_t head_size) {
-  return std::make_unique<CudaBackend>(query_card(), dtype, head_size);
+DeviceProfile profile(DType dtype, int64_t index) {
+  return {.kind = "cuda",
+          .ray_resource = "GPU",
+          .dtype = dtype,
+          .memory = index < device_count() ? query_card(index).memory : 0,
+          .runtime_bytes = int64_t{2} << 30U,
+          .kv_block_tokens = 128,
+          .batch_tokens = 16384};
+}
+
+std::unique_ptr<Backend> make_backend(const DeviceProfile& profile, int64_t index, const KernelSizes& sizes) {
+  return std::make_unique<CudaBackend>(static_cast<c10::DeviceIndex>(index), query_card(index), profile,
+                                       sizes);
 }
 
 }  // namespace onefold::cuda

@@ -4,7 +4,8 @@
 
 namespace onefold::cuda {
 
-bool is_available();
-std::unique_ptr<Backend> make_backend(DType dtype, int64_t head_size);
+int64_t device_count();
+DeviceProfile profile(DType dtype, int64_t index);
+std::unique_ptr<Backend> make_backend(const DeviceProfile& profile, int64_t index, const KernelSizes& sizes);
 
 }  // namespace onefold::cuda

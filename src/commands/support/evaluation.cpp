@@ -7,7 +7,7 @@ namespace onefold {
 
 void EvaluationOptions::declare(Options& options) {
   options.section("Evaluation (what is left open is as in training)");
-  options.add("eval-prompt-data", prompt_data, "Held-out prompts: [NAME] PATH, for each set");
+  options.add("eval-prompt-data", prompt_data, "Held-out prompts: [NAME] PATH, for each set").per_host();
   options.add("n-samples-per-eval-prompt", answers, "The largest k of pass@k").at_least(1).at_most(1e6);
   options.add("eval-max-response-len", max_response_length, "The most tokens in an answer")
       .at_least(1)
@@ -18,8 +18,9 @@ void EvaluationOptions::declare(Options& options) {
 }
 
 Evaluation::Evaluation(EvaluationOptions& options, const RolloutConfig& training, const Encoder& encoder,
-                       const PromptRules& rules, int64_t seed)
+                       const PromptRules& rules, int64_t seed, const World& world)
     : config_(training), key_(RandomKey(seed) / "evaluation") {
+  config_.sampling.records_routes = false;
   config_.answers = options.answers.value_or(training.answers);
   config_.max_new_tokens = options.max_response_length.value_or(training.max_new_tokens);
   config_.sampling.rule.temperature = options.temperature.value_or(training.sampling.rule.temperature);
@@ -33,7 +34,7 @@ Evaluation::Evaluation(EvaluationOptions& options, const RolloutConfig& training
     const std::string name = is_name ? words[i++] : path_of_spec(words[i]).stem().string();
     if (name.empty() || sets_.contains(name))
       refuse("--eval-prompt-data {0} needs a name of its own; write NAME {0}", words[i]);
-    sets_[name] = encode_prompts(read_rows({words[i]}), encoder, rules);
+    sets_[name] = world.from_leader([&] { return encode_prompts(read_rows({words[i]}), encoder, rules); });
     options.prompt_data.insert(options.prompt_data.end(), {name, with_absolute_path(words[i])});
   }
 }

@@ -20,7 +20,7 @@ class Evaluation {
  public:
   // What `options` leave open is as in `training`. Rewrites options.prompt_data as names and absolute paths.
   Evaluation(EvaluationOptions& options, const RolloutConfig& training, const Encoder& encoder,
-             const PromptRules& rules, int64_t seed);
+             const PromptRules& rules, int64_t seed, const World& world);
 
   const RolloutConfig& config() const { return config_; }
   int64_t longest_prompt() const;

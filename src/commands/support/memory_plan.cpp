@@ -1,94 +1,183 @@
 #include "commands/support/memory_plan.h"
 
-#include <limits>
+#include <c10/util/accumulate.h>
 
-#include "base/error.h"
-#include "base/log.h"
-#include "device/backend.h"
+#include "model/decoder.h"
+#include "parallel/redistribute.h"
+#include "train/portions.h"
 
 namespace onefold {
 namespace {
 
-// The rest is left to fragmentation, the runtime and other processes.
-constexpr int64_t kUsablePercent = 85;
+constexpr int64_t kFp32 = sizeof(float);
+// Sizes that are chosen to fit leave the rest to fragmentation and to other processes.
+constexpr int64_t kUsablePercent = 90;
+
+Decoder outline_of(const Workload& workload, const Layout& layout) {
+  const Trainable trainable = workload.lora ? Trainable::kAdapters : Trainable::kBase;
+  return Decoder::outline(workload.spec, workload.lora, workload.trains ? trainable : Trainable::kNothing,
+                          layout);
+}
+
+int64_t most_working_bytes(const Footprint& footprint, const std::vector<LayerSpec>& layers) {
+  int64_t most = 0;
+  for (const LayerSpec& layer : layers) most = std::max(most, footprint.working_bytes(layer));
+  return most;
+}
 
 }  // namespace
 
-MemoryPlan::MemoryPlan(const ModelSpec& spec, const std::optional<LoraSpec>& lora, Trainable trainable,
-                       bool with_reference)
-    : spec_(spec), element_size_(static_cast<int64_t>(c10::elementSize(backend().dtype()))) {
-  const Decoder outline(spec, lora, trainable, {.shapes_only = true});
+int64_t total_of(const Purposes& purposes) {
+  int64_t total = 0;
+  for (const auto& purpose : purposes) total += purpose.second;
+  return total;
+}
+
+MemoryPlan::MemoryPlan(Workload workload, DeviceProfile device)
+    : workload_(std::move(workload)),
+      device_(std::move(device)),
+      element_size_(static_cast<int64_t>(c10::elementSize(device_.dtype))),
+      stages_(stages_under(workload_.layout)) {
+  const Stage whole = stages_under({}).front();
+  parameters_ = whole.weights;
+  trained_parameters_ = whole.trained;
+}
+
+std::vector<MemoryPlan::Stage> MemoryPlan::stages_under(const Layout& layout) const {
+  std::vector<Stage> stages(layout.pipeline);
+  auto layer = workload_.spec.layers.begin();
+  for (auto stage = stages.begin();
+       const int64_t count : layout.stage_layers(std::ssize(workload_.spec.layers))) {
+    (stage++)->layers.assign(layer, layer + count);
+    layer += count;
+  }
+  const Decoder outline = outline_of(workload_, layout);
   for (const Parameter& parameter : outline.parameters()) {
-    parameters_ += parameter.master.numel();
-    if (parameter.trainable()) trained_parameters_ += parameter.master.numel();
+    const int64_t shards = parameter.layout.shards(parameter.shape, layout);
+    const int64_t values = c10::multiply_integers(parameter.shape) / shards;
+    const int64_t holders = std::ssize(parameter.layout.stages) * (layout.ranks / layout.pipeline) / shards;
+    for (const int64_t index : parameter.layout.stages) {
+      Stage& stage = stages[index];
+      stage.weights += values;
+      if (!parameter.is_trained) continue;
+      stage.trained += values;
+      stage.owned += values / holders;
+      if (holders == 1) continue;
+      stage.summed += values / holders;
+      stage.summed_shards += values;
+      stage.largest_summed_shard = std::max(stage.largest_summed_shard, values);
+    }
   }
-  const int64_t fp32_bytes = trained_parameters_ * int64_t{sizeof(float)};
-  purposes_ = {{"weights", parameters_ * element_size_},
-               {"reference", with_reference ? parameters_ * element_size_ : 0},
-               {"master weights", backend().dtype() == at::kFloat ? 0 : fp32_bytes},
-               {"gradients", fp32_bytes},
-               {"optimizer", 2 * fp32_bytes}};
-  int64_t held = 0;
-  for (const auto& purpose : purposes_) held += purpose.second;
-  const int64_t total = backend().total_memory();
-  if (held > total) {
-    refuse("the weights{} need {}, and the device has {}; use {}a smaller model",
-           fp32_bytes > 0 ? " and their training state" : "", byte_size(held), byte_size(total),
-           trainable == Trainable::kBase ? "--train-type lora or " : "");
+  return stages;
+}
+
+void MemoryPlan::set_passes(int64_t pass_tokens, int64_t longest_sample) {
+  workload_.pass_tokens = pass_tokens;
+  workload_.longest_sample = longest_sample;
+}
+
+Footprint MemoryPlan::footprint(const Layout& layout) const {
+  return {workload_.spec, element_size_, layout.tensor};
+}
+
+Purposes MemoryPlan::held(const Stage& stage) const {
+  const bool optimizer_is_here = !workload_.offloads_optimizer || device_.is_host();
+  const bool has_masters = device_.dtype != at::kFloat || workload_.offloads_optimizer;
+  return {{"runtime", device_.runtime_bytes},
+          {"weights", stage.weights * element_size_},
+          {"reference", workload_.copies_reference ? stage.weights * element_size_ : 0},
+          {"master weights", optimizer_is_here && has_masters ? stage.owned * kFp32 : 0},
+          {"gradients", (stage.trained + stage.summed) * kFp32},
+          {"optimizer", optimizer_is_here ? 2 * stage.owned * kFp32 : 0}};
+}
+
+Purposes MemoryPlan::passes(size_t stage, int64_t tokens) const {
+  const Footprint own = footprint(workload_.layout);
+  const Stage& holdings = stages_[stage];
+  int64_t kept = 0;
+  for (const LayerSpec& layer : holdings.layers)
+    kept += workload_.recomputes ? own.input_bytes() : own.kept_bytes(layer);
+  const int64_t in_flight = workload_.trains ? static_cast<int64_t>(stages_.size() - stage) : 0;
+  const int64_t layers_at_work = workload_.recomputes ? 2 : 1;
+  // Gloo copies a bucket once more.
+  const int64_t buckets =
+      std::min(holdings.summed_shards,
+               holdings.largest_summed_shard + ((kBucketsInFlight - 1) * kGradientBucketValues));
+  return {{"activations",
+           tokens * ((in_flight * kept) + (layers_at_work * most_working_bytes(own, holdings.layers)))},
+          {"logits", stage + 1 == stages_.size() ? own.head_bytes(tokens) : 0},
+          {"gradient buckets", buckets * kFp32 * (device_.is_host() ? 2 : 1)}};
+}
+
+Purposes MemoryPlan::sampling(const Workload::Sampling& sampling) const {
+  const ModelSpec& spec = workload_.spec;
+  const Footprint own = footprint(sampling.layout);
+  const int64_t copy =
+      sampling.layout == workload_.layout
+          ? 0
+          : (stages_under(sampling.layout).front().weights * element_size_) + (2 * kBucketBytes);
+  // A layer's pages are gathered for a prefill and, without a paged kernel, a prompt's once for each answer.
+  const int64_t gathered = device_.decodes_in_place ? 0 : sampling.answers_per_prompt;
+  const int64_t attention_layers = std::max<int64_t>(1, spec.layers_with(Mixer::kAttention));
+  const int64_t pool = sampling.pool_tokens * own.kv_bytes_per_token();
+  // A step holds three copies of one layer's states.
+  const int64_t states = sampling.sequences * own.state_bytes_per_sequence();
+  return {
+      {"resharded weights", copy},
+      {"KV pool", pool + (pool / attention_layers * gathered)},
+      {"recurrent states", states + (3 * states / std::max<int64_t>(1, spec.layers_with(Mixer::kDeltaNet)))},
+      {"prefill and logits", (sampling.prefill_tokens * most_working_bytes(own, spec.layers)) +
+                                 (2 * own.head_bytes(sampling.sequences))}};
+}
+
+MemoryPlan::Usage MemoryPlan::usage() const {
+  const Purposes of_sampling = workload_.sampling ? sampling(*workload_.sampling) : Purposes();
+  Usage fullest;
+  for (size_t stage = 0; stage < stages_.size(); ++stage) {
+    Usage usage{held(stages_[stage]),
+                workload_.pass_tokens > 0 ? passes(stage, workload_.pass_tokens) : Purposes(), of_sampling};
+    if (usage.peak() > fullest.peak()) fullest = std::move(usage);
   }
-  purposes_.emplace_back("logits up to", head_bytes(spec));
-  spare_bytes_ = std::max<int64_t>(0, (total / 100 * kUsablePercent) - held - head_bytes(spec));
-}
-
-int64_t MemoryPlan::batch_tokens(Activations activations) const {
-  const int64_t fitting = spare_bytes_ / activation_bytes_per_token(spec_, element_size_, activations);
-  return std::clamp<int64_t>(fitting, 1, backend().tuning().batch_tokens);
-}
-
-int64_t MemoryPlan::kv_pool_tokens(int64_t answers_per_prompt) const {
-  const int64_t prefill_bytes = batch_tokens(Activations::kForwardOnly) *
-                                activation_bytes_per_token(spec_, element_size_, Activations::kForwardOnly);
-  // Without a paged kernel, decoding gathers one layer's pages, and a prompt's once for each answer.
-  const int64_t gathered_layers = backend().kernels().paged_decode ? 1 : answers_per_prompt;
-  const int64_t token_bytes =
-      kv_bytes_per_token(spec_, element_size_) * (spec_.layers + gathered_layers) / spec_.layers;
-  return std::max<int64_t>(0, spare_bytes_ - prefill_bytes) / token_bytes;
-}
-
-void MemoryPlan::add_activations(int64_t tokens, Activations activations) {
-  const int64_t bytes = tokens * activation_bytes_per_token(spec_, element_size_, activations);
-  purposes_.emplace_back("activations", bytes);
-  if (bytes > spare_bytes_) {
-    warn("a pass of {} tokens needs about {}, and {} is spare; lower the length or the micro-batch{}", tokens,
-         byte_size(bytes), byte_size(spare_bytes_),
-         activations == Activations::kKept ? ", or pass --recompute-granularity full" : "");
+  for (Purposes* purposes : {&fullest.held, &fullest.passes, &fullest.sampling}) {
+    std::erase_if(*purposes, [](const auto& purpose) { return purpose.second == 0; });
   }
+  return fullest;
 }
 
-void MemoryPlan::add_kv_pool(int64_t tokens) {
-  purposes_.emplace_back("KV pool", tokens * kv_bytes_per_token(spec_, element_size_));
+int64_t MemoryPlan::spare_bytes(const Stage& stage) const {
+  return (device_.memory / 100 * kUsablePercent) - total_of(held(stage));
 }
 
-void MemoryPlan::report() const {
-  note("model    {}, {} layers, {:.1f}M parameters{}", spec_.family, spec_.layers, ratio(parameters_, 1e6),
-       trained_parameters_ > 0 ? formatted(", {:.2f}M trained", ratio(trained_parameters_, 1e6)) : "");
-  std::vector<std::string> parts;
-  for (const auto& [purpose, bytes] : purposes_) {
-    if (bytes > 0) parts.push_back(purpose + " " + byte_size(bytes));
+int64_t MemoryPlan::fitting_pass_tokens() const {
+  int64_t tokens = device_.batch_tokens;
+  for (size_t stage = 0; stage < stages_.size(); ++stage) {
+    while (tokens > 1 && total_of(passes(stage, tokens)) > spare_bytes(stages_[stage]))
+      tokens = tokens * 7 / 8;
   }
-  note("memory   {}; the device has {}", joined(parts, ", "), byte_size(backend().total_memory()));
+  return tokens;
 }
 
-void BatchOptions::declare(Options& options) {
-  options.section("Micro-batches (they do not change the result)");
-  options.add("micro-batch-size", micro_batch_size, "The most samples in a forward pass").at_least(1);
-  options.add("max-tokens-per-gpu", max_tokens, "The most tokens in a forward pass (default: chosen to fit)")
-      .at_least(1);
+int64_t MemoryPlan::spare_for_sampling(const Workload::Sampling& sampling) const {
+  int64_t least = device_.memory;
+  for (const Stage& stage : stages_) least = std::min(least, spare_bytes(stage));
+  return std::max<int64_t>(0, least - total_of(this->sampling(sampling)));
 }
 
-MicroBatchLimit BatchOptions::settle(const MemoryPlan& memory, Activations activations) {
-  if (!max_tokens && !micro_batch_size) max_tokens = memory.batch_tokens(activations);
-  return {max_tokens.value_or(std::numeric_limits<int64_t>::max()), micro_batch_size};
+// Recurrent states may take half of the room, which leaves the other to the KV pool.
+int64_t MemoryPlan::fitting_sequences(const Workload::Sampling& sampling) const {
+  const int64_t state = footprint(sampling.layout).state_bytes_per_sequence();
+  if (state == 0) return sampling.sequences;
+  const int64_t room =
+      spare_for_sampling({.layout = sampling.layout, .prefill_tokens = sampling.prefill_tokens});
+  return std::clamp<int64_t>(room / 2 / state, 1, sampling.sequences);
+}
+
+int64_t MemoryPlan::fitting_pool_tokens(Workload::Sampling sampling) const {
+  sampling.pool_tokens = 0;
+  const int64_t room = spare_for_sampling(sampling);
+  const int64_t without_pool = total_of(this->sampling(sampling));
+  sampling.pool_tokens = 1;
+  return room / std::max<int64_t>(1, total_of(this->sampling(sampling)) - without_pool);
 }
 
 }  // namespace onefold

@@ -1,42 +1,70 @@
 #pragma once
 
-#include "commands/support/options.h"
-#include "model/decoder.h"
-#include "train/micro_batch.h"
+#include "commands/support/workload.h"
+#include "device/profile.h"
+#include "model/footprint.h"
 
 namespace onefold {
 
-// The device's memory, by purpose, worked out before any of it is allocated.
+using Purposes = std::vector<std::pair<std::string, int64_t>>;
+int64_t total_of(const Purposes& purposes);
+
+// A device's memory, by purpose, worked out before any of it is allocated. Where pipeline stages differ, it
+// is that of the fullest.
 class MemoryPlan {
  public:
-  // Refuses a model that cannot fit.
-  MemoryPlan(const ModelSpec& spec, const std::optional<LoraSpec>& lora, Trainable trainable,
-             bool with_reference);
+  MemoryPlan(Workload workload, DeviceProfile device);
 
-  // What fits beside the weights and their training state. Activations and the KV pool take turns.
-  int64_t batch_tokens(Activations activations) const;
-  int64_t kv_pool_tokens(int64_t answers_per_prompt) const;
+  const Workload& workload() const { return workload_; }
+  const DeviceProfile& device() const { return device_; }
+  void set_passes(int64_t pass_tokens, int64_t longest_sample);
+  void set_sampling(const Workload::Sampling& sampling) { workload_.sampling = sampling; }
 
-  void add_activations(int64_t tokens, Activations activations);
-  void add_kv_pool(int64_t tokens);
-  void report() const;
+  // What fits beside the weights and their training state. Passes and sampling take turns.
+  int64_t fitting_pass_tokens() const;
+  int64_t fitting_sequences(const Workload::Sampling& sampling) const;
+  int64_t fitting_pool_tokens(Workload::Sampling sampling) const;
+
+  struct Usage {
+    int64_t peak() const { return total_of(held) + std::max(total_of(passes), total_of(sampling)); }
+
+    Purposes held;  // throughout the job
+    Purposes passes;
+    Purposes sampling;
+  };
+  Usage usage() const;
+
+  int64_t parameters() const { return parameters_; }
+  int64_t trained_parameters() const { return trained_parameters_; }
+  // Master weights and both moments, over all ranks.
+  int64_t optimizer_bytes() const { return 3 * trained_parameters_ * int64_t{sizeof(float)}; }
 
  private:
-  const ModelSpec& spec_;
+  // What one rank of a stage has, in values.
+  struct Stage {
+    int64_t weights = 0;
+    int64_t trained = 0;
+    int64_t owned = 0;   // of the trained ones, as portions
+    int64_t summed = 0;  // of those, the ones that other ranks hold too
+    int64_t summed_shards = 0;
+    int64_t largest_summed_shard = 0;
+    std::vector<LayerSpec> layers;
+  };
+
+  std::vector<Stage> stages_under(const Layout& layout) const;
+  Footprint footprint(const Layout& layout) const;
+  Purposes held(const Stage& stage) const;
+  Purposes passes(size_t stage, int64_t tokens) const;
+  Purposes sampling(const Workload::Sampling& sampling) const;
+  int64_t spare_bytes(const Stage& stage) const;
+  int64_t spare_for_sampling(const Workload::Sampling& sampling) const;
+
+  Workload workload_;
+  DeviceProfile device_;
   int64_t element_size_;
+  std::vector<Stage> stages_;
   int64_t parameters_ = 0;
   int64_t trained_parameters_ = 0;
-  int64_t spare_bytes_ = 0;
-  std::vector<std::pair<std::string, int64_t>> purposes_;
-};
-
-struct BatchOptions {
-  void declare(Options& options);
-  // Settles `max_tokens` where neither option was given.
-  MicroBatchLimit settle(const MemoryPlan& memory, Activations activations);
-
-  std::optional<int64_t> micro_batch_size;
-  std::optional<int64_t> max_tokens;
 };
 
 }  // namespace onefold

@@ -1,15 +1,10 @@
 #include "commands/support/model_source.h"
 
-#include <ATen/Parallel.h>
-
-#include "backends/select.h"
 #include "base/error.h"
 #include "base/log.h"
 
 namespace onefold {
 namespace {
-
-constexpr const char* kOneDevice = "this release runs one process on one device, so leave the option out";
 
 fs::path locate(std::string_view option, const std::string& name, Host& host, bool with_weights) {
   if (fs::exists(name)) return name;
@@ -35,41 +30,6 @@ void ModelOptions::declare(Options& options) {
   options.add("adapter", adapter, "A PEFT LoRA adapter for the model").names_a_path();
   options.add("random-init", random_init, "Draw the weights instead of loading them").fixed_for_a_run();
   options.add("seed", seed, "Fixes all randomness").fixed_for_a_run();
-}
-
-std::vector<std::string> dtype_choices() { return {"auto", "float32", "bfloat16", "fp32", "bf16"}; }
-
-std::optional<DType> parse_dtype(const std::string& choice) {
-  if (choice == "auto") return std::nullopt;
-  return choice.starts_with('b') ? at::kBFloat16 : at::kFloat;
-}
-
-void DeviceOptions::declare(Options& options) {
-  options.section("Device");
-  options.add("device", device, "Where to run").one_of({"auto", "cpu", "cuda", "npu"});
-  options
-      .add("dtype", dtype, "Of weights and activations; auto is bfloat16 on accelerators and float32 on CPU")
-      .one_of(dtype_choices());
-  options.add("threads", threads, "CPU threads (default: one a core)").at_least(1).at_most(4096);
-
-  options.section("Several devices (not in this release; only the defaults are accepted)");
-  for (const char* name : {"nproc-per-node", "nnodes", "tensor-model-parallel-size",
-                           "pipeline-model-parallel-size", "expert-model-parallel-size"}) {
-    options.add(name, one, "").only_default(kOneDevice);
-  }
-  for (const char* name : {"node-rank", "max-restarts"}) options.add(name, zero, "").only_default(kOneDevice);
-  for (const char* name : {"fully-async", "optimizer-cpu-offload"})
-    options.add(name, off, "").only_default(kOneDevice);
-  options.add("sequence-parallel", sequence_parallel, "Changes nothing on one device");
-}
-
-BackendScope DeviceOptions::open(const ModelSpec& spec) {
-  if (threads) at::set_num_threads(static_cast<int>(*threads));
-  std::unique_ptr<Backend> selected = select_backend({device, parse_dtype(dtype), spec.head_size});
-  dtype = dtype_name(selected->dtype());
-  note("device   {}, {}", selected->description(), dtype);
-  note("kernels  {}", selected->kernel_summary());
-  return BackendScope(std::move(selected));
 }
 
 void TextOptions::declare(Options& options) {
@@ -106,38 +66,32 @@ Encoder ModelSource::make_encoder(const TextOptions& text) const {
           std::move(config)};
 }
 
-std::unique_ptr<Decoder> ModelSource::load(const std::optional<LoraSpec>& lora, Trainable trainable) {
-  auto model = std::make_unique<Decoder>(spec(), lora, trainable);
-  if (options_.random_init) {
-    model->parameters().initialize(ParameterKind::kBase, options_.seed, spec().initializer_range);
-  } else {
-    carried_ = pretrained_.load_into(*model);
-  }
-  if (!adapter_) {
-    model->parameters().initialize(ParameterKind::kAdapter, options_.seed, spec().initializer_range);
-  } else if (lora) {
-    adapter_->load_into(*model);
-  } else {
-    adapter_->merge_into(*model);
-  }
+WeightSource ModelSource::weights_for(const Decoder& model) {
+  if (!options_.random_init && !files_) files_.emplace(pretrained_, model);
+  const WeightSource drawn = random_weights(options_.seed, spec().initializer_range);
+  const WeightSource base = files_ ? files_->source() : drawn;
+  if (adapter_ && !model.lora()) return with_adapter_merged(base, adapter_->source(), adapter_->spec());
+  return [base, factors = adapter_ ? adapter_->source() : drawn](const ParameterSpec& parameter,
+                                                                 const Region& region) {
+    return (parameter.kind == ParameterKind::kBase ? base : factors)(parameter, region);
+  };
+}
+
+std::unique_ptr<Decoder> ModelSource::load(const std::optional<LoraSpec>& lora, Trainable trainable,
+                                           const Mesh& mesh) {
+  auto model = std::make_unique<Decoder>(spec(), lora, trainable, Placement{mesh});
+  model->parameters().load(weights_for(*model));
   return model;
 }
 
-Export ModelSource::contents_of(const Decoder& model) const {
-  const std::optional<LoraSpec>& lora = model.lora();
-  return {pretrained_, backend().dtype(), sources_of(model, ParameterKind::kBase),
-          sources_of(model, ParameterKind::kAdapter), lora ? adapter_config(*lora, spec(), name_) : Json()};
-}
-
-void ModelSource::export_model(const Decoder& model, const fs::path& folder) const {
-  Export contents = contents_of(model);
-  const TensorFiles original = carried_.empty() ? TensorFiles() : pretrained_.open_weights();
-  std::ranges::move(sources_of(original, carried_), std::back_inserter(contents.base));
-  onefold::export_model(folder, contents);
-}
-
-void ModelSource::export_adapter(const Decoder& model, const fs::path& folder) const {
-  onefold::export_adapter(folder, contents_of(model));
+Export ModelSource::describe(const Decoder& model, DType dtype) {
+  Export contents{model, weights_for(model), pretrained_, dtype, Naming::usual_for(spec())};
+  if (files_) {
+    contents.naming = files_->naming();
+    contents.carried = files_->carried_tensors();
+  }
+  if (const auto& lora = model.lora()) contents.adapter_config = adapter_config(*lora, spec(), name_);
+  return contents;
 }
 
 }  // namespace onefold

@@ -54,8 +54,8 @@ Option& Option::alias(const std::string& name) {
   return *this;
 }
 
-Option& Option::required() {
-  required_ = true;
+Option& Option::required(bool is_required) {
+  required_ = is_required;
   return *this;
 }
 
@@ -103,6 +103,11 @@ Option& Option::when_bare(const std::string& value) {
 
 Option& Option::names_a_path() {
   is_path_ = true;
+  return *this;
+}
+
+Option& Option::per_host() {
+  per_host_ = true;
   return *this;
 }
 

@@ -18,7 +18,7 @@ class Option {
   Option(std::string name, Field field, std::string help, std::string section);
 
   Option& alias(const std::string& name);
-  Option& required();
+  Option& required(bool is_required = true);
   Option& at_least(double bound);
   Option& above(double bound);
   Option& at_most(double bound);
@@ -32,6 +32,8 @@ class Option {
   Option& names_a_path();
   // A resumed run must keep the value.
   Option& fixed_for_a_run();
+  // It may differ between the hosts of one job, as a path may.
+  Option& per_host();
 
   // Refuses a value that is of the wrong type or fails a check.
   void set(const std::vector<std::string>& texts);
@@ -45,6 +47,7 @@ class Option {
   bool takes_a_list() const;
   bool is_required() const { return required_; }
   bool is_fixed_for_a_run() const { return fixed_; }
+  bool is_per_host() const { return per_host_ || is_path_; }
 
  private:
   struct Check {
@@ -65,6 +68,7 @@ class Option {
   bool required_ = false;
   bool is_path_ = false;
   bool fixed_ = false;
+  bool per_host_ = false;
 };
 
 // Makes a spec that starts with an existing path, such as "data.jsonl#100" or "rewards.py:score", absolute.

@@ -137,11 +137,23 @@ Json Options::values() const {
   return values;
 }
 
+Json Options::values_for_all_hosts() const {
+  Json values = Json::object();
+  for (const Option& option : options_) {
+    if (!option.is_per_host()) values[option.name()] = option.value();
+  }
+  return values;
+}
+
+void Options::require_only(const std::string& name) {
+  for (Option& option : options_) option.required(option.name() == name);
+}
+
 void Options::compare_with_saved(const Json& saved) const {
   for (const Option& option : options_) {
     const std::string key = key_of(option);
-    if (!saved.contains(key) || saved[key] == option.value() || key == "resume" || key == "exit_interval")
-      continue;
+    const bool is_of_one_start = key == "resume" || key == "exit_interval" || key == "node_rank";
+    if (!saved.contains(key) || saved[key] == option.value() || is_of_one_start) continue;
     const std::string change =
         formatted("--{} was {} and is now {}", option.name(), to_text(saved[key]), to_text(option.value()));
     if (option.is_fixed_for_a_run())

@@ -30,6 +30,8 @@ class Options {
     return options_.emplace_back(std::move(name), &field, std::move(help), section_);
   }
 
+  void require_only(const std::string& name);
+
   // --config first, then the flags, which override it.
   void parse(const std::vector<std::string>& arguments, Host& host);
 
@@ -37,6 +39,8 @@ class Options {
   bool was_given(const std::string& name) const { return given_.contains(name); }
   // The fields as they are now, under names with underscores.
   Json values() const;
+  // Those on which a job's hosts must agree, under the options' own names.
+  Json values_for_all_hosts() const;
   // Refuses a change to an option that is fixed for a run, and notes any other.
   void compare_with_saved(const Json& saved) const;
 

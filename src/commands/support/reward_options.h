@@ -5,6 +5,7 @@
 namespace onefold {
 
 struct RewardOptions {
+  bool is_empty() const { return types.empty() && custom.empty(); }
   void declare(Options& options);
   // Starts the workers, so that a function that does not load is refused now.
   Rewards build(const Options& options, Host& host) const;

@@ -1,6 +1,7 @@
 #include "commands/support/rollout_options.h"
 
 #include "base/error.h"
+#include "model/layout_rules.h"
 
 namespace onefold {
 
@@ -38,6 +39,10 @@ void RolloutOptions::declare(Options& options) {
       .at_least(1);
   options.add("kv-pool-tokens", kv_pool_tokens, "The most tokens in the KV cache (default: chosen to fit)")
       .at_least(1);
+  options
+      .add("rollout-num-gpus-per-engine", engine_ranks,
+           "Ranks that sample together (default: those of a tensor and an expert group)")
+      .at_least(1);
 }
 
 RolloutConfig RolloutOptions::config(const Encoder& encoder) const {
@@ -52,10 +57,22 @@ PromptRules RolloutOptions::prompt_rules(const ModelSpec& spec, const TextOption
           max_prompt_length.value_or(spec.max_positions), text.bad_rows()};
 }
 
-SchedulerLimits RolloutOptions::settle(const ModelSpec& spec, MemoryPlan& memory, int64_t longest_prompt,
+Workload::Sampling RolloutOptions::sampling(const ModelSpec& spec, const Layout& job) const {
+  return {.layout = sampler_layout(spec, job, engine_ranks), .answers_per_prompt = answers};
+}
+
+SchedulerLimits RolloutOptions::settle(MemoryPlan& memory, int64_t longest_prompt,
                                        const RolloutConfig& longest_answers) {
-  const int64_t pool_tokens = kv_pool_tokens.value_or(memory.kv_pool_tokens(longest_answers.answers));
-  const int64_t longest_sequence = longest_prompt + longest_answers.max_new_tokens;
+  Workload::Sampling sizes = memory.workload().sampling.value_or(Workload::Sampling{});
+  const int64_t groups = ceil_div(batch_size, sizes.layout.data());
+  const int64_t longest_sequence = sizes.longest_sequence = longest_prompt + longest_answers.max_new_tokens;
+  sizes.prefill_tokens = std::min(prefill_tokens, groups * longest_prompt);
+  sizes.sequences = max_running;
+  const int64_t running = memory.fitting_sequences(sizes);
+  sizes.sequences = std::min(running, groups * longest_answers.answers);
+
+  const int64_t pool_tokens =
+      kv_pool_tokens ? *kv_pool_tokens : std::max(longest_sequence, memory.fitting_pool_tokens(sizes));
   if (pool_tokens < longest_sequence) {
     refuse(
         "a KV pool of {} tokens cannot hold the longest sequence, of {}; raise --kv-pool-tokens or lower "
@@ -63,13 +80,14 @@ SchedulerLimits RolloutOptions::settle(const ModelSpec& spec, MemoryPlan& memory
         pool_tokens, longest_sequence);
   }
   kv_pool_tokens = pool_tokens;
-  warn_beyond_context(spec, longest_sequence);
-  const int64_t block_tokens = backend().tuning().kv_block_tokens;
-  const SchedulerLimits limits{ceil_div(pool_tokens, block_tokens), block_tokens, max_running,
-                               prefill_tokens};
-  memory.add_kv_pool(
-      std::min(limits.blocks, blocks_without_waiting(longest_prompt, batch_size, longest_answers, limits)) *
-      block_tokens);
+  warn_beyond_context(memory.workload().spec, longest_sequence);
+
+  const int64_t block_tokens = memory.device().kv_block_tokens;
+  const SchedulerLimits limits{ceil_div(pool_tokens, block_tokens), block_tokens, running, prefill_tokens};
+  const SchedulerLimits used = limits_for(longest_prompt, groups, longest_answers, limits);
+  sizes.sequences = used.slots();
+  sizes.pool_tokens = used.blocks * block_tokens;
+  memory.set_sampling(sizes);
   return limits;
 }
 

@@ -12,10 +12,11 @@ struct RolloutOptions {
   RolloutConfig config(const Encoder& encoder) const;
   PromptRules prompt_rules(const ModelSpec& spec, const TextOptions& text, const RewardOptions& reward,
                            const Rewards& rewards) const;
-  // Settles `kv_pool_tokens`, and adds the pool to the plan. Refuses one that cannot hold the longest
+  // How a job of this layout samples. The sizes are left to settle().
+  Workload::Sampling sampling(const ModelSpec& spec, const Layout& job) const;
+  // Settles `kv_pool_tokens`, and adds the sizes to the plan. Refuses a pool that cannot hold the longest
   // sequence.
-  SchedulerLimits settle(const ModelSpec& spec, MemoryPlan& memory, int64_t longest_prompt,
-                         const RolloutConfig& longest_answers);
+  SchedulerLimits settle(MemoryPlan& memory, int64_t longest_prompt, const RolloutConfig& longest_answers);
 
   int64_t batch_size = 0;
   int64_t answers = 0;
@@ -30,6 +31,7 @@ struct RolloutOptions {
   int64_t max_running = 256;
   int64_t prefill_tokens = 2048;
   std::optional<int64_t> kv_pool_tokens;
+  std::optional<int64_t> engine_ranks;
 };
 
 int64_t longest_of(const std::vector<Prompt>& prompts);

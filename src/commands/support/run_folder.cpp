@@ -1,6 +1,11 @@
 #include "commands/support/run_folder.h"
 
+#include <random>
 #include <sstream>
+#include <thread>
+
+#include "base/progress.h"
+#include "base/stopwatch.h"
 
 namespace onefold {
 namespace {
@@ -54,13 +59,18 @@ RunFolder::RunFolder(const OutputOptions& options, Host& host)
   if (path_.empty() || (fs::exists(path_) && !fs::is_directory(path_))) {
     refuse(R"(--output-dir "{}" is not a folder; choose another path)", path_.string());
   }
-  if (!holds_a_run(path_)) return;
-  if (!options.resume) {
+  if (holds_a_run(path_) && !options.resume) {
     refuse("--output-dir {} already holds a run; pass --resume to continue it, or choose another folder",
            path_.string());
   }
-  lock();
-  resumed_ = checkpoints_.newest_whole();
+}
+
+void RunFolder::open(const World& world) {
+  world_ = world;
+  if (world.size() > 1) check_shared();
+  if (!world.from_leader([&] { return holds_a_run(path_); })) return;
+  if (world.leads()) lock();
+  resumed_ = checkpoints_.newest_whole(world);
   if (!resumed_ && fs::exists(path_ / "final")) {
     refuse(
         "{} holds a finished run and no whole checkpoint; to train on, pass its final/ with another "
@@ -68,6 +78,37 @@ RunFolder::RunFolder(const OutputOptions& options, Host& host)
         path_.string());
   }
   if (!resumed_) note("{} has no checkpoint to resume from; starting at step 1", path_.string());
+}
+
+// The leader leaves a mark for the others to find, and then removes it and any folder made for it.
+void RunFolder::check_shared() const {
+  // A network file system may take a moment to show a new file.
+  constexpr double kSecondsToAppear = 10;
+  std::vector<fs::path> made;
+  const std::string mark = world_.from_leader([&] {
+    for (fs::path folder = fs::absolute(path_); !fs::exists(folder); folder = folder.parent_path())
+      made.push_back(folder);
+    const std::string name = formatted(".mark-{:x}.incomplete", std::random_device()());
+    try {
+      make_directories(path_ / name);
+    } catch (const Failure& error) {
+      refuse("--output-dir: {}", error.what());
+    }
+    return name;
+  });
+  const Stopwatch watch;
+  while (!fs::exists(path_ / mark) && watch.seconds() < kSecondsToAppear) {
+    mark_progress();
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
+  const int64_t outsider = world_.max(fs::exists(path_ / mark) ? 0 : world_.rank());
+  std::error_code ignored;
+  if (world_.leads()) fs::remove(path_ / mark, ignored);
+  for (const fs::path& folder : made) fs::remove(folder, ignored);
+  if (outsider != 0) {
+    refuse("rank {} does not see rank 0's --output-dir {}; put it on a file system that all hosts share",
+           outsider, path_.string());
+  }
 }
 
 void RunFolder::lock() {
@@ -78,6 +119,28 @@ void RunFolder::lock() {
 }
 
 void RunFolder::begin(const Json& option_values, int64_t steps_done, int64_t steps_recorded) {
+  // Another rank may yet refuse.
+  world_.barrier();
+  if (world_.leads()) prepare(option_values, steps_done, steps_recorded);
+  world_.barrier();
+  make_directories(path_ / "logs");
+  log_ =
+      std::make_unique<File>(path_ / "logs" / formatted("rank-{}.log", world_.rank()), File::Mode::kAppend);
+  log_->write(std::exchange(unwritten_log_, ""));
+}
+
+void RunFolder::warn_if_short_of(int64_t disk_bytes) const {
+  std::error_code error;
+  const auto free = static_cast<int64_t>(fs::space(path_, error).available);
+  // A resumed run has part of its needs on the disk already.
+  if (error || resumed_ || free >= disk_bytes) return;
+  warn(
+      "checkpoints and the result may take {}, and {} has {} free; lower --max-ckpt-to-keep, or pass "
+      "--no-save-optim",
+      byte_size(disk_bytes), path_.string(), byte_size(free));
+}
+
+void RunFolder::prepare(const Json& option_values, int64_t steps_done, int64_t steps_recorded) {
   try {
     make_directories(path_ / "logs");
   } catch (const Failure& error) {
@@ -92,8 +155,7 @@ void RunFolder::begin(const Json& option_values, int64_t steps_done, int64_t ste
   write_file_atomically(path_ / kConfigFile, host_.to_yaml(config));
   write_file_atomically(path_ / kMetricsFile, metrics_up_to(path_ / kMetricsFile, steps_recorded));
   metrics_ = std::make_unique<File>(path_ / kMetricsFile, File::Mode::kAppend);
-  log_ = std::make_unique<File>(path_ / "logs" / "rank-0.log", File::Mode::kAppend);
-  log_->write(std::exchange(unwritten_log_, ""));
+
   if (std::ranges::count(options_.report_to, "tensorboard") > 0)
     host_.open_tensorboard(path_ / "tensorboard", steps_recorded + 1);
 }
@@ -104,11 +166,14 @@ void RunFolder::log(const std::string& line) {
 }
 
 void RunFolder::record(const Json& metrics) {
+  if (!world_.leads()) return;
   metrics_->write(to_text(metrics) + "\n");
   host_.track(metrics);
 }
 
-void RunFolder::sync_metrics() { metrics_->sync(); }
+void RunFolder::sync_metrics() {
+  if (world_.leads()) metrics_->sync();
+}
 
 void RunFolder::write_rollouts(int64_t round, const std::string& lines) const {
   make_directories(path_ / "rollouts");

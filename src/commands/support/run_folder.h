@@ -24,8 +24,13 @@ struct OutputOptions {
 // The files of a run. Nothing is written before begin(), so a refused command leaves the folder as it was.
 class RunFolder {
  public:
-  // Refuses a folder that holds a run, unless resuming, and one that another process is using.
+  // Refuses a folder that holds a run, unless resuming.
   RunFolder(const OutputOptions& options, Host& host);
+  // Refuses a folder that another process is using, or that the ranks do not share. Every rank makes this
+  // call and the later ones, but only the leader writes more than its own log.
+  void open(const World& world);
+
+  const World& world() const { return world_; }
 
   const fs::path& path() const { return path_; }
   const CheckpointStore& checkpoints() const { return checkpoints_; }
@@ -34,17 +39,22 @@ class RunFolder {
 
   // Drops the checkpoints after `steps_done`, and the metrics after `steps_recorded`.
   void begin(const Json& option_values, int64_t steps_done, int64_t steps_recorded);
+  void warn_if_short_of(int64_t disk_bytes) const;
   void record(const Json& metrics);
   // Before a checkpoint, so that one is never ahead of the metrics.
   void sync_metrics();
+  // On the leader only.
   void write_rollouts(int64_t round, const std::string& lines) const;
 
  private:
   void lock();
+  void check_shared() const;
+  void prepare(const Json& option_values, int64_t steps_done, int64_t steps_recorded);
   void log(const std::string& line);
 
   const OutputOptions& options_;
   Host& host_;
+  World world_;
   fs::path path_;
   CheckpointStore checkpoints_;
   std::optional<Checkpoint> resumed_;

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "commands/support/memory_advice.h"
 
 namespace onefold {
 namespace {
@@ -76,6 +77,10 @@ void OptimizerOptions::declare(Options& options) {
       .add("recompute-granularity", recompute,
            "With full, each layer is computed again in the backward pass, to save memory")
       .one_of({"none", "full"});
+  options
+      .add("moe-aux-loss-coeff", balancing_coefficient,
+           "The weight of the loss that balances the experts' load")
+      .at_least(0);
 }
 
 Schedule OptimizerOptions::settle(int64_t total_steps, bool with_lora) {
@@ -99,6 +104,47 @@ void TrainingOptions::declare_rest(Options& options) {
   batch.declare(options);
   output.declare(options);
   device.declare(options);
+}
+
+Workload TrainingOptions::settle(const Options& options, const ModelSource& source) {
+  device.settle(source.spec());
+  if (optimizer.balancing_coefficient != 0 && source.spec().experts.count == 0) {
+    warn("--moe-aux-loss-coeff has no effect: the model has no experts");
+    optimizer.balancing_coefficient = 0;
+  }
+  return {.spec = source.spec(),
+          .lora = lora.settle(options, source),
+          .layout = device.layout,
+          .trains = true,
+          .recomputes = optimizer.recompute == "full",
+          .offloads_optimizer = device.offloads_optimizer};
+}
+
+void TrainingOptions::check_fits(const Workload& workload) const {
+  const BackendRequest request = device.request(workload.spec);
+  check_devices(request);
+  const MemoryPlan plan(workload, describe_device(request));
+  check_state_fits(plan);
+  const int64_t offloaded =
+      workload.offloads_optimizer ? plan.optimizer_bytes() / device.hosts.value_or(1) : 0;
+  if (offloaded > host_memory()) {
+    refuse(
+        "--optimizer-cpu-offload needs {} on each host, and this one has {}; use more hosts, or --train-type "
+        "lora",
+        byte_size(offloaded), byte_size(host_memory()));
+  }
+}
+
+int64_t TrainingOptions::checkpoint_bytes(const MemoryPlan& plan) const {
+  return plan.optimizer_bytes() / (output.no_save_optimizer ? 3 : 1);
+}
+
+int64_t TrainingOptions::disk_bytes(const MemoryPlan& plan) const {
+  const int64_t checkpoints =
+      std::min<int64_t>(output.checkpoints_to_keep, 1'000'000) + (output.keep_best.empty() ? 1 : 2);
+  const int64_t exported = plan.trained_parameters() + (lora.merge ? plan.parameters() : 0);
+  return (checkpoints * checkpoint_bytes(plan)) +
+         (exported * static_cast<int64_t>(c10::elementSize(plan.device().dtype)));
 }
 
 }  // namespace onefold

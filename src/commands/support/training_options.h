@@ -1,6 +1,7 @@
 #pragma once
 
-#include "commands/support/memory_plan.h"
+#include "commands/support/batch_options.h"
+#include "commands/support/device_options.h"
 #include "commands/support/model_source.h"
 #include "commands/support/run_folder.h"
 #include "train/optimizer.h"
@@ -33,12 +34,21 @@ struct OptimizerOptions {
   double min_lr = 0;
   double warmup_fraction = 0;
   std::string recompute = "none";
+  double balancing_coefficient = 0;
 };
 
 // What `sft` and `grpo` have in common.
 struct TrainingOptions {
   // All but `model`, which each command declares first.
   void declare_rest(Options& options);
+  // Settles `lora` and `device`.
+  Workload settle(const Options& options, const ModelSource& source);
+  // Refuses a job whose state does not fit this host's devices or, if offloaded, its memory.
+  void check_fits(const Workload& workload) const;
+
+  int64_t checkpoint_bytes(const MemoryPlan& plan) const;
+  // The checkpoints that are kept, the one being written, and the result.
+  int64_t disk_bytes(const MemoryPlan& plan) const;
 
   LoraOptions lora;
   OptimizerOptions optimizer;

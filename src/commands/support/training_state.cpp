@@ -1,6 +1,7 @@
 #include "commands/support/training_state.h"
 
 #include "base/hash.h"
+#include "model/reshard.h"
 
 namespace onefold {
 namespace {
@@ -9,13 +10,15 @@ constexpr const char* kWeights = "weights/";
 constexpr const char* kFirstMoment = "first_moment/";
 constexpr const char* kSecondMoment = "second_moment/";
 
-Tensor read_whole(const Checkpoint& checkpoint, const char* prefix, const Parameter& parameter) {
-  const std::string name = prefix + parameter.name;
-  if (!checkpoint.contains(name) || checkpoint.shape(name) != parameter.shape) {
-    refuse("{} has no {} of shape {}; pass the --model that the run started with",
-           checkpoint.folder().string(), parameter.name, shape_text(parameter.shape));
-  }
-  return checkpoint.read(name);
+WeightSource source_of(const Checkpoint& checkpoint, const char* prefix) {
+  return [&checkpoint, prefix](const ParameterSpec& parameter, const Region& region) {
+    return checkpoint.read(prefix + parameter.name, region);
+  };
+}
+
+int64_t count_saved(const Checkpoint& checkpoint, const char* prefix) {
+  return std::ranges::count_if(checkpoint.names(),
+                               [&](const std::string& name) { return name.starts_with(prefix); });
 }
 
 }  // namespace
@@ -23,11 +26,11 @@ Tensor read_whole(const Checkpoint& checkpoint, const char* prefix, const Parame
 std::vector<StateTensor> state_tensors(const Optimizer& optimizer, bool with_moments) {
   std::vector<StateTensor> tensors;
   for (const Optimizer::Slot& slot : optimizer.slots()) {
-    const auto add = [&](const char* prefix, const Tensor& shard) {
-      tensors.push_back(
-          {prefix + slot.parameter->name, slot.parameter->shape, slot.parameter->layout, shard});
+    const Parameter& parameter = *slot.portion->parameter;
+    const auto add = [&](const char* prefix, const Tensor& values) {
+      tensors.push_back({prefix + parameter.name, parameter.shape, slot.portion->region, values});
     };
-    add(kWeights, slot.parameter->master);
+    add(kWeights, slot.master);
     if (!with_moments) continue;
     add(kFirstMoment, slot.first_moment);
     add(kSecondMoment, slot.second_moment);
@@ -36,30 +39,38 @@ std::vector<StateTensor> state_tensors(const Optimizer& optimizer, bool with_mom
 }
 
 std::string base_fingerprint(const Parameters& parameters) {
+  const WeightSource weights = gathered_weights(parameters);
   Checksum checksum;
   for (const Parameter* parameter : parameters.of_kind(ParameterKind::kBase)) {
-    checksum.add(bytes_of(to_vector<float>(parameter->master[0].to(at::kBFloat16))));
+    Region row = Region::whole(parameter->shape).narrowed(0, {0, 1});
+    if (parameter->shape.size() > 2) row = row.narrowed(1, {0, 1});
+    const Tensor values = weights(*parameter, row);
+    if (values.defined()) checksum.add(bytes_of(to_vector<float>(values.to(at::kBFloat16))));
   }
-  return checksum.hex();
+  return parameters.mesh().world().from_leader([&] { return checksum.hex(); });
 }
 
-void restore_weights(const Checkpoint& checkpoint, const Parameters& parameters, ParameterKind kind) {
+WeightSource saved_weights(const Checkpoint& checkpoint, const Parameters& parameters, ParameterKind kind) {
   const std::vector<const Parameter*> trained = parameters.of_kind(kind);
-  for (const Parameter* parameter : trained)
-    parameters.load(*parameter, read_whole(checkpoint, kWeights, *parameter));
-  const int64_t saved = std::ranges::count_if(
-      checkpoint.names(), [](const std::string& name) { return name.starts_with(kWeights); });
-  if (saved != std::ssize(trained)) {
+  for (const Parameter* parameter : trained) {
+    const std::string name = kWeights + parameter->name;
+    if (!checkpoint.contains(name) || checkpoint.shape(name) != parameter->shape) {
+      refuse("{} has no {} of shape {}; pass the --model that the run started with",
+             checkpoint.folder().string(), parameter->name, shape_text(parameter->shape));
+    }
+  }
+  if (const int64_t saved = count_saved(checkpoint, kWeights); saved != std::ssize(trained)) {
     refuse("{} holds {} trained tensors and the model has {}; pass the --model that the run started with",
            checkpoint.folder().string(), saved, trained.size());
   }
+  return source_of(checkpoint, kWeights);
 }
 
-bool restore_moments(const Checkpoint& checkpoint, const Optimizer& optimizer, const Mesh& mesh) {
-  if (!checkpoint.contains(kFirstMoment + optimizer.slots().front().parameter->name)) return false;
-  for (const auto& [parameter, first_moment, second_moment] : optimizer.slots()) {
-    first_moment.copy_(parameter->layout.shard_of(read_whole(checkpoint, kFirstMoment, *parameter), mesh));
-    second_moment.copy_(parameter->layout.shard_of(read_whole(checkpoint, kSecondMoment, *parameter), mesh));
+bool restore_moments(const Checkpoint& checkpoint, const Optimizer& optimizer) {
+  if (count_saved(checkpoint, kFirstMoment) == 0) return false;
+  for (const auto& [portion, master, first_moment, second_moment] : optimizer.slots()) {
+    fill_from(source_of(checkpoint, kFirstMoment), *portion->parameter, portion->region, first_moment);
+    fill_from(source_of(checkpoint, kSecondMoment), *portion->parameter, portion->region, second_moment);
   }
   return true;
 }

@@ -8,15 +8,16 @@ namespace onefold {
 // The folder within a checkpoint that holds the model's config and tokenizer.
 constexpr const char* kCheckpointModelFolder = "model";
 
-// The trained parameters' master weights and, if asked for, their moments.
+// This rank's master weights and, if asked for, their moments.
 std::vector<StateTensor> state_tensors(const Optimizer& optimizer, bool with_moments);
 
-// Of the first row of each base weight, rounded to bf16: cheap, and the same in either dtype.
+// Of the first row of each base weight, rounded to bf16: cheap, and the same in either dtype and any layout.
+// Every rank makes the call.
 std::string base_fingerprint(const Parameters& parameters);
 
-// Each refuses a checkpoint of another model.
-void restore_weights(const Checkpoint& checkpoint, const Parameters& parameters, ParameterKind kind);
+// Refuses a checkpoint of another model. Valid while `checkpoint` lives.
+WeightSource saved_weights(const Checkpoint& checkpoint, const Parameters& parameters, ParameterKind kind);
 // False if the checkpoint has no moments.
-bool restore_moments(const Checkpoint& checkpoint, const Optimizer& optimizer, const Mesh& mesh);
+bool restore_moments(const Checkpoint& checkpoint, const Optimizer& optimizer);
 
 }  // namespace onefold

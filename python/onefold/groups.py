@@ -1,0 +1,67 @@
+"""c10d process groups for the engine: Gloo on the CPU, NCCL on CUDA."""
+
+import ipaddress
+import os
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from onefold.errors import RefusedError
+
+# The last resort. The watchdog ends a stuck job long before, and unlike c10d it knows a long wait from a stall.
+LONGEST_WAIT = timedelta(days=20)
+
+
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address == "localhost"
+
+
+def _gloo_device(master: str, spans_hosts: bool) -> Any:
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
+        return dist.ProcessGroupGloo.create_device(interface=interface.split(",")[0])
+    if not spans_hosts or is_loopback(master):
+        return dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")
+    # The address from which host 0 is reached. Connecting a datagram socket sends nothing.
+    family, kind, _, _, target = socket.getaddrinfo(master, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(target)
+        address = probe.getsockname()[0]
+    if is_loopback(address):
+        raise RefusedError(
+            f"on this host {master} is the loopback address {address}, which other hosts cannot reach; "
+            "pass an IP address as --master-addr, or set GLOO_SOCKET_IFNAME"
+        )
+    return dist.ProcessGroupGloo.create_device(hostname=address)
+
+
+class Groups:
+    """They are kept apart from torch.distributed's own, so a caller's default group is left alone."""
+
+    def __init__(self, store: Any, rank: int, master: str, spans_hosts: bool) -> None:
+        self._store = store
+        self._rank = rank
+        self._gloo_device = _gloo_device(master, spans_hosts)
+        self._groups: list[Any] = []
+
+    def connect(self, name: str, ranks: list[int], device: str) -> Any:
+        if device == "cuda":
+            backend, options = dist.ProcessGroupNCCL, dist.ProcessGroupNCCL.Options()
+        else:
+            backend, options = dist.ProcessGroupGloo, dist.ProcessGroupGloo._Options()
+            options._devices = [self._gloo_device]
+        options._timeout = LONGEST_WAIT
+        options.global_ranks_in_group = ranks
+        options.group_name = name
+        self._groups.append(
+            backend(dist.PrefixStore(name, self._store), ranks.index(self._rank), len(ranks), options)
+        )
+        return self._groups[-1]
+
+    def close(self) -> None:
+        while self._groups:
+            self._groups.pop().shutdown()

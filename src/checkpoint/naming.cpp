@@ -1,0 +1,59 @@
+#include "checkpoint/naming.h"
+
+#include "model/experts.h"
+
+namespace onefold {
+
+Naming Naming::usual_for(const ModelSpec& spec) {
+  return {spec.is_part_of_multimodal, spec.family != "qwen3_moe"};
+}
+
+Naming Naming::found_in(const TensorFiles& files, const Parameters& parameters) {
+  Naming naming;
+  naming.under_language_model = std::ranges::any_of(
+      files.names(), [](const std::string& name) { return name.starts_with(kLanguageModelRoot); });
+  for (const Parameter& parameter : parameters) {
+    const std::string name = naming.file_name(parameter.name);
+    if (!files.contains(name)) continue;
+    if (name.ends_with(kExpertsDown)) naming.fused_experts = true;
+    if (parameter.keeps_fp32 && files.info(name).dtype == at::kFloat) naming.in_fp32.insert(parameter.name);
+  }
+  return naming;
+}
+
+Naming Naming::from_json(const Json& saved) {
+  return {member_or(saved, "under_language_model", false), member_or(saved, "fused_experts", false),
+          member_or(saved, "in_fp32", std::set<std::string>())};
+}
+
+Json Naming::to_json() const {
+  return {
+      {"under_language_model", under_language_model}, {"fused_experts", fused_experts}, {"in_fp32", in_fp32}};
+}
+
+std::string Naming::file_name(const std::string& parameter) const {
+  return under_language_model ? with_language_model_root(parameter) : parameter;
+}
+
+std::vector<StoredTensor> Naming::tensors_of(const ParameterSpec& parameter) const {
+  const std::string name = file_name(parameter.name);
+  const Region whole = Region::whole(parameter.shape);
+  const bool is_gate_and_up = name.ends_with(kExpertsGateAndUp);
+  if (fused_experts || (!is_gate_and_up && !name.ends_with(kExpertsDown)))
+    return {{name, parameter.shape, whole}};
+
+  const auto projections = is_gate_and_up ? std::vector{"gate_proj", "up_proj"} : std::vector{"down_proj"};
+  const int64_t rows = parameter.shape[1] / std::ssize(projections);
+  std::vector<StoredTensor> tensors;
+  for (int64_t expert = 0; expert < parameter.shape[0]; ++expert) {
+    for (int64_t i = 0; i < std::ssize(projections); ++i) {
+      tensors.push_back(
+          {formatted("{}.{}.{}.weight", name.substr(0, name.rfind('.')), expert, projections[i]),
+           {rows, parameter.shape[2]},
+           whole.narrowed(0, {expert, 1}).narrowed(1, {i * rows, rows})});
+    }
+  }
+  return tensors;
+}
+
+}  // namespace onefold

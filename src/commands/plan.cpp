@@ -1,0 +1,208 @@
+#include <charconv>
+
+#include "commands/commands.h"
+#include "commands/grpo_options.h"
+#include "commands/sft_options.h"
+#include "commands/support/memory_advice.h"
+#include "data/examples.h"
+#include "model/layout_rules.h"
+
+namespace onefold {
+namespace {
+
+// What stands in for the data, and for a device that is not here.
+constexpr int64_t kAssumedPromptTokens = 1024;
+constexpr int64_t kAssumedMemory = int64_t{64} << 30U;
+
+int64_t parse_memory(const std::string& text) {
+  const std::map<std::string, double> units{{"b", 1},      {"mb", 1e6},  {"mib", 0x1p20},
+                                            {"m", 0x1p20}, {"gb", 1e9},  {"gib", 0x1p30},
+                                            {"g", 0x1p30}, {"tb", 1e12}, {"tib", 0x1p40}};
+  double amount = 0;
+  const char* const end = std::from_chars(text.data(), text.data() + text.size(), amount).ptr;
+  const auto unit = units.find(lowercased(trimmed(end)));
+  const double bytes = unit == units.end() ? 0 : amount * unit->second;
+  if (!std::isfinite(bytes) || bytes < 1 || bytes > 0x1p50)
+    refuse("--device-memory {} is not allowed; give a size with its unit, such as 64GiB", text);
+  return static_cast<int64_t>(bytes);
+}
+
+struct PlanOptions {
+  // The job's own options stay valid, so that its command line can be pasted.
+  void parse(Options& options, const Arguments& arguments, Host& host) {
+    options.section("Plan");
+    options.add("device-memory", memory,
+                "Of one device, such as 64GiB; exit with status 2 if the job does not fit");
+    options.add("json", json, "Print the plan as JSON");
+    options.require_only("model");
+    options.parse(arguments, host);
+  }
+
+  DeviceProfile device_for(const DeviceOptions& settings, const ModelSpec& spec) const {
+    BackendRequest request = settings.request(spec);
+    if (!memory.empty() && request.device == "auto" && accelerator_count("auto") == 0) {
+      note("planning for accelerators, since --device-memory is given; --device says which kind, or cpu");
+      request.device = "cuda";
+    }
+    DeviceProfile device = describe_device(request);
+    if (!memory.empty()) device.memory = parse_memory(memory);
+    if (device.memory == 0) device.memory = kAssumedMemory;
+    return device;
+  }
+
+  std::string memory;
+  bool json = false;
+};
+
+Json role_json(const std::string& name, const ModelSpec& spec, const Layout& layout) {
+  return {{"name", name},
+          {"ranks", layout.ranks},
+          {"tensor", layout.tensor},
+          {"data", layout.data()},
+          {"pipeline", layout.pipeline},
+          {"expert", layout.expert},
+          {"stage_layers", layout.stage_layers(std::ssize(spec.layers))}};
+}
+
+// Of all hosts together.
+int64_t offloaded_bytes(const MemoryPlan& plan) {
+  return plan.workload().offloads_optimizer ? plan.optimizer_bytes() : 0;
+}
+
+Json plan_json(const MemoryPlan& plan, const TrainingOptions& training) {
+  const Workload& workload = plan.workload();
+  const MemoryPlan::Usage usage = plan.usage();
+  Json roles = Json::array({role_json("trainer", workload.spec, workload.layout)});
+  if (const auto& sampling = workload.sampling) {
+    roles.push_back(role_json("rollout", workload.spec, sampling->layout));
+    roles.back().update({{"colocated", true},
+                         {"ranks_per_engine", sampling->layout.engine_ranks()},
+                         {"resharded", sampling->layout != workload.layout},
+                         {"kv_pool_tokens", sampling->pool_tokens},
+                         {"running_sequences", sampling->sequences}});
+  }
+  const auto by_purpose = [](const Purposes& purposes) { return std::map(purposes.begin(), purposes.end()); };
+  const bool fits = usage.peak() <= plan.device().memory;
+  return {{"parameters", plan.parameters()},
+          {"trained_parameters", plan.trained_parameters()},
+          {"device", plan.device().kind},
+          {"dtype", dtype_name(plan.device().dtype)},
+          {"roles", roles},
+          {"longest_sample", workload.longest_sample},
+          {"pass_tokens", workload.pass_tokens},
+          {"memory",
+           {{"held", by_purpose(usage.held)},
+            {"training", by_purpose(usage.passes)},
+            {"sampling", by_purpose(usage.sampling)}}},
+          {"peak_memory", usage.peak()},
+          {"device_memory", plan.device().memory},
+          {"fits", fits},
+          {"fits_with", fits ? "" : fitting_options(plan)},
+          {"host_memory", offloaded_bytes(plan)},
+          {"checkpoint_bytes", training.checkpoint_bytes(plan)},
+          {"disk", training.disk_bytes(plan)},
+          {"ray_resources", {{plan.device().ray_resource, workload.layout.ranks}}}};
+}
+
+std::string memory_table(const MemoryPlan& plan) {
+  const Workload& workload = plan.workload();
+  const MemoryPlan::Usage usage = plan.usage();
+  std::string text;
+  const auto add = [&](const std::string& title, const Purposes& purposes) {
+    text += formatted("  {}\n", title);
+    for (const auto& [purpose, bytes] : purposes)
+      text += formatted("    {:<20}{:>11}\n", purpose, byte_size(bytes));
+  };
+  add("throughout", usage.held);
+  add(formatted("while training, on passes of {} tokens", workload.pass_tokens), usage.passes);
+  if (const auto& sampling = workload.sampling) {
+    add(formatted("while sampling, {} sequences with a pool of {} tokens", sampling->sequences,
+                  sampling->pool_tokens),
+        usage.sampling);
+  }
+  return text + formatted("  {:<22}{:>11} of {}\n", "peak", byte_size(usage.peak()),
+                          byte_size(plan.device().memory));
+}
+
+std::string plan_text(const MemoryPlan& plan, const TrainingOptions& training) {
+  const Workload& workload = plan.workload();
+  const auto in_both_units = [](int64_t bytes) {
+    return formatted("{} ({:.3g} GB)", byte_size(bytes), ratio(bytes, 1e9));
+  };
+  std::string text = formatted("model    {}\n", model_text(plan));
+  if (workload.lora) text += formatted("lora     {}\n", coverage_text(workload.spec, *workload.lora));
+  text += formatted("devices  {} x {}, {}\n", workload.layout.ranks, plan.device().kind,
+                    dtype_name(plan.device().dtype));
+  text += formatted("trainer  {}\n", layout_text(workload.spec, workload.layout));
+  if (const auto& sampling = workload.sampling) {
+    text += formatted(
+        "rollout  the same {}; engines of {}, {}\n", layout_text(workload.spec, sampling->layout),
+        sampling->layout.engine_ranks(),
+        sampling->layout == workload.layout ? "on the trainer's shards" : "resharded for each round");
+  }
+  text += formatted("memory   of the fullest device, with samples of up to {} tokens\n{}",
+                    workload.longest_sample, memory_table(plan));
+  text += offloaded_bytes(plan) == 0
+              ? "host     no optimizer state\n"
+              : formatted("host     {} of optimizer state, over {}\n", in_both_units(offloaded_bytes(plan)),
+                          counted(training.device.hosts.value_or(1), "host"));
+  return text + formatted("disk     {} a checkpoint; {} at most",
+                          in_both_units(training.checkpoint_bytes(plan)),
+                          byte_size(training.disk_bytes(plan)));
+}
+
+void show(const MemoryPlan& plan, const TrainingOptions& training, const PlanOptions& settings, Host& host) {
+  const Json result = plan_json(plan, training);
+  host.emit(result, settings.json ? to_text(result) : plan_text(plan, training));
+  const std::string problem = memory_problem(plan);
+  if (problem.empty()) return;
+  if (!settings.memory.empty()) refuse("{}", problem);
+  warn("{}", problem);
+}
+
+void plan_sft(const Arguments& arguments, Host& host) {
+  SftOptions job;
+  PlanOptions settings;
+  Options options("plan sft", "--model config.json --nproc-per-node 8 --device-memory 64GiB");
+  job.declare(options);
+  settings.parse(options, arguments, host);
+  const ModelSource source(job.training.model, host, /*with_weights=*/false);
+  const Workload workload = job.training.settle(options, source);
+  MemoryPlan plan(workload, settings.device_for(job.training.device, source.spec()));
+  job.training.batch.settle(plan, job.max_length.value_or(kDefaultMaxLength), job.batch_size);
+  show(plan, job.training, settings, host);
+}
+
+void plan_grpo(const Arguments& arguments, Host& host) {
+  GrpoOptions job;
+  PlanOptions settings;
+  Options options("plan grpo", "--model config.json --nproc-per-node 8 --device-memory 64GiB");
+  job.declare(options);
+  settings.parse(options, arguments, host);
+  job.check();
+  const ModelSource source(job.training.model, host, /*with_weights=*/false);
+  const Workload workload = job.settle(options, source);
+  MemoryPlan plan(workload, settings.device_for(job.training.device, source.spec()));
+  const int64_t prompt = job.rollout.max_prompt_length.value_or(kAssumedPromptTokens);
+  job.training.batch.settle(plan, prompt + job.rollout.max_response_length,
+                            job.round_rules().samples_per_step);
+  job.rollout.settle(plan, prompt,
+                     {.answers = job.rollout.answers, .max_new_tokens = job.rollout.max_response_length});
+  show(plan, job.training, settings, host);
+}
+
+}  // namespace
+
+void run_plan(const Arguments& arguments, Host& host) {
+  const std::string job = arguments.empty() ? "" : arguments.front();
+  if (job == "--help" || job == "-h") {
+    throw HelpRequested(
+        "\nUsage: onefold plan sft|grpo [OPTIONS]\n\n`onefold plan sft --help` lists the options: those of "
+        "the job, --device-memory and --json.");
+  }
+  if (job != "sft" && job != "grpo")
+    refuse("say which job to plan: onefold plan sft ..., or onefold plan grpo ...");
+  (job == "sft" ? plan_sft : plan_grpo)({arguments.begin() + 1, arguments.end()}, host);
+}
+
+}  // namespace onefold

@@ -1,0 +1,173 @@
+#include "commands/support/device_options.h"
+
+#include <charconv>
+
+#include "base/error.h"
+#include "model/layout_rules.h"
+
+namespace onefold {
+namespace {
+
+constexpr int64_t kMostRanks = 100'000;
+constexpr int64_t kUsualPort = 29500;
+
+// From the first of the variables that is set.
+std::optional<int64_t> number_in_environment(std::initializer_list<const char*> names, int64_t least = 0) {
+  for (const char* name : names) {
+    const char* const found = std::getenv(name);
+    const std::string_view text = found == nullptr ? "" : found;
+    if (text.empty()) continue;
+    int64_t value = 0;
+    const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+    if (error != std::errc() || end != text.end() || value < least || value > kMostRanks) {
+      refuse("the environment has {}={}; set it to a whole number from {} to {}, or unset it", name, text,
+             least, kMostRanks);
+    }
+    return value;
+  }
+  return std::nullopt;
+}
+
+void adopt(std::optional<int64_t>& option, std::string_view name, int64_t launched) {
+  if (option.value_or(launched) != launched)
+    refuse("--{} is {}, but the launcher started {}; make the two agree", name, option.value_or(0), launched);
+  option = launched;
+}
+
+}  // namespace
+
+std::vector<std::string> dtype_choices() { return {"auto", "float32", "bfloat16", "fp32", "bf16"}; }
+
+std::optional<DType> parse_dtype(const std::string& choice) {
+  if (choice == "auto") return std::nullopt;
+  return choice.starts_with('b') ? at::kBFloat16 : at::kFloat;
+}
+
+std::optional<RankPlace> RankPlace::from_environment() {
+  const auto rank = number_in_environment({"RANK"});
+  const auto rank_on_host = number_in_environment({"LOCAL_RANK"});
+  const auto ranks = number_in_environment({"WORLD_SIZE"}, 1);
+  if (!rank || !rank_on_host || !ranks) return std::nullopt;
+  const int64_t ranks_on_host = number_in_environment({"LOCAL_WORLD_SIZE"}, 1).value_or(*ranks);
+  return RankPlace{*rank, *ranks, *rank_on_host, ranks_on_host,
+                   number_in_environment({"GROUP_WORLD_SIZE"}, 1).value_or(ceil_div(*ranks, ranks_on_host))};
+}
+
+void DeviceOptions::declare(Options& options) {
+  options.section("Device");
+  options.add("device", device, "Where to run").one_of({"auto", "cpu", "cuda", "npu"});
+  options
+      .add("dtype", dtype, "Of weights and activations; auto is bfloat16 on accelerators and float32 on CPU")
+      .one_of(dtype_choices());
+  options.add("threads", threads, "CPU threads of each rank (default: the cores, shared out)")
+      .at_least(1)
+      .at_most(4096)
+      .per_host();
+
+  options.section("Ranks");
+  options
+      .add("nproc-per-node", ranks_per_host,
+           "Ranks on each host (default: NPROC_PER_NODE, else one an accelerator, else 1)")
+      .at_least(1)
+      .at_most(4096)
+      .per_host();
+  options.add("nnodes", hosts, "Hosts; run the same command on each (default: NNODES, else 1)")
+      .at_least(1)
+      .at_most(kMostRanks);
+  options.add("node-rank", host_index, "This host's number, from 0 (default: NODE_RANK)")
+      .at_least(0)
+      .per_host();
+  options.add("master-addr", master_address, "The address of host 0 (default: MASTER_ADDR)").per_host();
+  options
+      .add("master-port", master_port,
+           formatted("A free port on host 0 (default: MASTER_PORT, else {})", kUsualPort))
+      .at_least(1)
+      .at_most(65535)
+      .per_host();
+  options
+      .add("distributed-timeout-minutes", timeout_minutes,
+           "End the job when a rank is silent, or none makes progress, for this long")
+      .above(0)
+      .at_most(1e6);
+  options.add("max-restarts", max_restarts, "Only 0, in this release")
+      .only_default("this release does not restart a job, so run it again with --resume");
+  options.add("fully-async", fully_async, "Not in this release")
+      .only_default("this release samples and trains on the same ranks, so leave the option out");
+
+  options.section("Layout (it does not change the result; the other ranks are data parallel)");
+  options.add("tensor-model-parallel-size", layout.tensor, "Ranks that divide each layer")
+      .at_least(1)
+      .at_most(kMostRanks);
+  options.add("pipeline-model-parallel-size", layout.pipeline, "Stages that divide the layers")
+      .at_least(1)
+      .at_most(kMostRanks);
+  options.add("expert-model-parallel-size", layout.expert, "Ranks of a stage that divide the experts")
+      .at_least(1)
+      .at_most(kMostRanks);
+  options
+      .add("decoder-first-pipeline-num-layers", layout.first_stage_layers,
+           "Layers of the first stage; 0 for an even share")
+      .at_least(0)
+      .at_most(1e6);
+  options.add("decoder-last-pipeline-num-layers", layout.last_stage_layers, "And of the last")
+      .at_least(0)
+      .at_most(1e6);
+  options.add("sequence-parallel", sequence_parallel,
+              "Changes nothing: tensor parallelism always divides the tokens too");
+  options.add("optimizer-cpu-offload", offloads_optimizer,
+              "Keep the optimizer's state, and take its step, on the host");
+}
+
+void DeviceOptions::settle(const ModelSpec& spec) {
+  if (const auto place = RankPlace::from_environment()) {
+    adopt(ranks_per_host, "nproc-per-node", place->ranks_on_host);
+    adopt(hosts, "nnodes", place->hosts);
+    layout.ranks = place->ranks;
+  } else {
+    if (!ranks_per_host) {
+      ranks_per_host = number_in_environment({"NPROC_PER_NODE"}, 1)
+                           .value_or(std::max<int64_t>(1, accelerator_count(device)));
+    }
+    // Without LOCAL_RANK, a cluster's WORLD_SIZE and RANK count hosts.
+    if (!hosts) hosts = number_in_environment({"NNODES", "PET_NNODES", "WORLD_SIZE"}, 1).value_or(1);
+    layout.ranks = *ranks_per_host * *hosts;
+  }
+  if (layout.ranks > kMostRanks) refuse("{} ranks are too many; lower --nnodes", layout.ranks);
+  check_layout(spec, layout);
+}
+
+BackendRequest DeviceOptions::request(const ModelSpec& spec) const {
+  const auto place = RankPlace::from_environment();
+  return {device,
+          parse_dtype(dtype),
+          {spec.head_size, spec.experts.count / layout.expert, std::gcd(spec.hidden, spec.experts.width)},
+          place ? place->rank_on_host : 0,
+          ranks_per_host.value_or(1)};
+}
+
+Json DeviceOptions::launch_request() const {
+  Json request{{"ranks_per_host", or_null(ranks_per_host)},
+               {"hosts", or_null(hosts)},
+               {"seconds", 60 * timeout_minutes}};
+  if (hosts == 1) return request;
+  const auto index =
+      host_index ? host_index : number_in_environment({"NODE_RANK", "PET_NODE_RANK", "RANK", "SLURM_NODEID"});
+  if (!index || index >= hosts) {
+    refuse(
+        "with --nnodes {0}, each host needs a number of its own below {0}; pass --node-rank, or set "
+        "NODE_RANK",
+        hosts.value_or(0));
+  }
+  const char* const usual_address = std::getenv("MASTER_ADDR");
+  const std::string address = master_address.value_or(usual_address == nullptr ? "" : usual_address);
+  if (address.empty())
+    refuse("with --nnodes {}, the hosts need the address of host 0; pass --master-addr, or set MASTER_ADDR",
+           hosts.value_or(0));
+  request.update({{"host_index", *index},
+                  {"address", address},
+                  {"port", master_port ? *master_port
+                                       : number_in_environment({"MASTER_PORT"}, 1).value_or(kUsualPort)}});
+  return request;
+}
+
+}  // namespace onefold

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+
+#include "base/json.h"
+
+namespace onefold {
+
+// What differs between SFT and GRPO. Every rank makes each call but state().
+class Job {
+ public:
+  Job() = default;
+  virtual ~Job() = default;
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+
+  // Ends with one call of TrainingRun::optimize or ::skip, and returns the step's metrics.
+  virtual Json step(int64_t number) = 0;
+  virtual Json evaluate() = 0;
+  virtual void before_first_step() {}
+
+  // What a checkpoint must hold, beyond the step's number, for the job to go on.
+  virtual Json state() const { return {}; }
+  virtual void restore(const Json& /*state*/) {}
+};
+
+struct RunPlan {
+  int64_t total_steps = 0;
+  int64_t longest_sample = 0;  // in tokens
+  int64_t samples_per_step = 0;
+  std::string data_fingerprint;
+  std::string headline_metric;
+  std::vector<std::string> comparable_metrics;  // for --keep-best
+  bool needs_reference = false;
+};
+
+// How far a run has come. It is the same on every rank.
+struct RunProgress {
+  struct Best {
+    int64_t step;
+    double value;
+  };
+
+  int64_t steps_done = 0;
+  bool step_is_open = false;  // the last step is trained, but not yet evaluated and recorded
+  int64_t non_finite_streak = 0;
+  Json last_metrics;
+  std::optional<Best> best;
+};
+
+}  // namespace onefold

@@ -1,0 +1,57 @@
+#include "commands/support/rank.h"
+
+#include <ATen/Parallel.h>
+
+#include "base/hash.h"
+#include "base/log.h"
+#include "base/stop_signal.h"
+
+namespace onefold {
+namespace {
+
+std::unique_ptr<Backend> open_device(const DeviceOptions& settings, const ModelSpec& spec, Host& host) {
+  const BackendRequest request = settings.request(spec);
+  check_devices(request);
+  if (settings.layout.ranks > 1) {
+    throw_if_stop_requested();
+    if (!RankPlace::from_environment()) throw LaunchRequested(settings.launch_request());
+    only_record_signals();
+    host.join_ranks(60 * settings.timeout_minutes);
+  }
+  if (settings.threads) at::set_num_threads(static_cast<int>(*settings.threads));
+  return select_backend(request);
+}
+
+World connect(Host& host) {
+  const auto place = RankPlace::from_environment();
+  if (!place) return {};
+  return {place->rank, place->ranks, [&host](const Shape& ranks, Traffic traffic) {
+            return host.connect(formatted("{}-{:x}", static_cast<int>(traffic), hash_of(bytes_of(ranks))),
+                                ranks, traffic == Traffic::kHost ? "cpu" : backend().profile().kind);
+          }};
+}
+
+void check_same_options(const World& world, const Options& options) {
+  const Json own = options.values_for_all_hosts();
+  const Json leaders = world.from_leader([&] { return Json(own); });
+  for (const auto& [name, value] : own.items()) {
+    if (value == member(leaders, name)) continue;
+    refuse("--{} is {} here and {} on rank 0; run the same command on every host", name, to_text(value),
+           to_text(member(leaders, name)));
+  }
+  world.barrier();
+}
+
+}  // namespace
+
+Rank::Rank(DeviceOptions& settings, const ModelSpec& spec, const Options& options, Host& host)
+    : backend_(open_device(settings, spec, host)), world_(connect(host)), device_(backend().profile()) {
+  settings.dtype = dtype_name(backend().dtype());
+  check_same_options(world_, options);
+  device_.memory = -world_.max(-device_.memory);
+  device_.runtime_bytes = world_.max(device_.runtime_bytes);
+  note("device   {}, {}", backend().description(), settings.dtype);
+  note("kernels  {}", backend().kernel_summary());
+}
+
+}  // namespace onefold

@@ -1,0 +1,110 @@
+#include "commands/support/run_saver.h"
+
+#include "commands/support/training_state.h"
+
+namespace onefold {
+
+RunSaver::RunSaver(const Parts& parts)
+    : parts_(parts), base_fingerprint_(base_fingerprint(parts.model.parameters())) {}
+
+RunProgress RunSaver::restore(const Checkpoint& checkpoint, Job& job) {
+  const Json& state = checkpoint.state();
+  if (state.at("command") != parts_.options.command()) {
+    refuse("{} holds a run of {}; choose another --output-dir", parts_.folder.path().string(),
+           to_plain_text(state["command"]));
+  }
+  parts_.options.compare_with_saved(state.at("options"));
+  if (state.at("data") != parts_.plan.data_fingerprint) {
+    refuse(
+        "--resume: the data gives other tokens than when the run started; restore the data and the options "
+        "that shape it, or start a new run in another --output-dir");
+  }
+  saved_step_ = state.at("step");
+  if (saved_step_ > parts_.plan.total_steps) {
+    refuse("--resume: the run is at step {}, beyond the {} asked for; ask for more", saved_step_,
+           parts_.plan.total_steps);
+  }
+
+  const bool with_lora = parts_.model.lora().has_value();
+  parts_.optimizer.load(saved_weights(checkpoint, parts_.model.parameters(),
+                                      with_lora ? ParameterKind::kAdapter : ParameterKind::kBase));
+  if ((with_lora || parts_.plan.needs_reference) && state.at("base_weights") != base_fingerprint_) {
+    refuse("--resume: --model has other weights than when the run started; pass the same model");
+  }
+  if (restore_moments(checkpoint, parts_.optimizer)) {
+    parts_.optimizer.set_updates(state.at("updates"));
+  } else {
+    warn(
+        "the checkpoint was saved with --no-save-optim, so the optimizer starts afresh and the run will not "
+        "match an unbroken one");
+  }
+
+  RunProgress progress{saved_step_, state.at("step_is_open"), state.at("non_finite_streak"),
+                       state.at("metrics")};
+  if (const Json& best = member(state, "best");
+      !best.is_null() && best.at("metric") == parts_.output.keep_best) {
+    progress.best = {best.at("step"), best.at("value")};
+  }
+  job.restore(state.at("job"));
+  note("resuming from {}", checkpoint.folder().string());
+  return progress;
+}
+
+Json RunSaver::state_of(const RunProgress& progress, const Job& job) const {
+  const Export contents = parts_.source.describe(parts_.model, backend().dtype());
+  Json state{{"command", parts_.options.command()},
+             {"step", progress.steps_done},
+             {"step_is_open", progress.step_is_open},
+             {"base_weights", base_fingerprint_},
+             {"updates", parts_.optimizer.updates()},
+             {"non_finite_streak", progress.non_finite_streak},
+             {"options", parts_.options.values()},
+             {"device", backend().profile().kind},
+             {"data", parts_.plan.data_fingerprint},
+             {"metrics", progress.last_metrics},
+             {"naming", contents.naming.to_json()},
+             {"carried", Json::array()},
+             {"job", job.state()}};
+  for (const TensorSource& tensor : contents.carried) state["carried"].push_back(tensor.name);
+  if (parts_.model.lora()) state["adapter"] = contents.adapter_config;
+  if (const auto& best = progress.best)
+    state["best"] = {{"metric", parts_.output.keep_best}, {"step", best->step}, {"value", best->value}};
+  return state;
+}
+
+void RunSaver::save(const RunProgress& progress, const Job& job) {
+  // A step that was saved while open is closed again on every resume, so it need not be written twice.
+  if (!has_saved(progress.steps_done)) {
+    parts_.folder.sync_metrics();
+    write_checkpoint(
+        parts_.folder.checkpoints().path_of(progress.steps_done), parts_.model.mesh().world(),
+        state_tensors(parts_.optimizer, !parts_.output.no_save_optimizer), [&](const fs::path& staging) {
+          parts_.source.pretrained().write_side_files(staging / kCheckpointModelFolder, std::nullopt);
+          return state_of(progress, job);
+        });
+  }
+  saved_step_ = progress.steps_done;
+  prune(progress);
+}
+
+void RunSaver::prune(const RunProgress& progress) const {
+  const World& world = parts_.model.mesh().world();
+  if (world.leads()) {
+    parts_.folder.checkpoints().prune(parts_.output.checkpoints_to_keep,
+                                      progress.best ? std::optional(progress.best->step) : std::nullopt);
+  }
+  world.barrier();
+}
+
+bool has_same_hardware(const Checkpoint& checkpoint, const Options& options) {
+  const Json values = options.values();
+  return checkpoint.state().at("device") == backend().profile().kind &&
+         std::ranges::all_of(std::array{"nproc_per_node", "nnodes", "tensor_model_parallel_size",
+                                        "pipeline_model_parallel_size", "expert_model_parallel_size",
+                                        "rollout_num_gpus_per_engine"},
+                             [&](const char* name) {
+                               return member(checkpoint.state().at("options"), name) == member(values, name);
+                             });
+}
+
+}  // namespace onefold

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "commands/support/job.h"
+#include "commands/support/training_options.h"
+#include "train/trainer.h"
+
+namespace onefold {
+
+// Saves a run to checkpoints, and restores it from one. Every rank makes each call.
+class RunSaver {
+ public:
+  // What a run is made of.
+  struct Parts {
+    const OutputOptions& output;
+    const Options& options;
+    const RunPlan& plan;
+    RunFolder& folder;
+    ModelSource& source;
+    const Decoder& model;
+    Optimizer& optimizer;
+  };
+
+  // While the model still has its starting weights.
+  explicit RunSaver(const Parts& parts);
+
+  // Refuses a checkpoint that the present options, data or model would not continue.
+  RunProgress restore(const Checkpoint& checkpoint, Job& job);
+  bool has_saved(int64_t step) const { return saved_step_ == step; }
+  // Then prunes.
+  void save(const RunProgress& progress, const Job& job);
+  void prune(const RunProgress& progress) const;
+
+ private:
+  Json state_of(const RunProgress& progress, const Job& job) const;
+
+  Parts parts_;
+  std::string base_fingerprint_;
+  int64_t saved_step_ = 0;
+};
+
+// Whether the checkpoint comes from a like device and the same layout, so that the sizes chosen then still
+// fit.
+bool has_same_hardware(const Checkpoint& checkpoint, const Options& options);
+
+}  // namespace onefold

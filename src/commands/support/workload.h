@@ -1,0 +1,32 @@
+#pragma once
+
+#include "model/lora.h"
+#include "parallel/layout.h"
+
+namespace onefold {
+
+// All that decides how much memory a job needs.
+struct Workload {
+  struct Sampling {
+    Layout layout;
+    int64_t answers_per_prompt = 1;
+    // On one rank.
+    int64_t sequences = 1;
+    int64_t prefill_tokens = 0;
+    int64_t pool_tokens = 0;
+    int64_t longest_sequence = 0;
+  };
+
+  ModelSpec spec;
+  std::optional<LoraSpec> lora;
+  Layout layout;
+  bool trains = false;
+  bool recomputes = false;
+  bool offloads_optimizer = false;
+  bool copies_reference = false;
+  int64_t pass_tokens = 0;  // the most in a micro-batch
+  int64_t longest_sample = 0;
+  std::optional<Sampling> sampling;
+};
+
+}  // namespace onefold

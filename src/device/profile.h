@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+
+#include <c10/core/ScalarType.h>
+
+namespace onefold {
+
+// What a plan must know of a device. It need not be present.
+struct DeviceProfile {
+  bool is_host() const { return kind == "cpu"; }
+
+  std::string kind;
+  std::string ray_resource;
+  at::ScalarType dtype = at::kFloat;  // of weights and activations
+  int64_t memory = 0;                 // 0 where there is no such device to ask
+  int64_t runtime_bytes = 0;          // taken before any tensor
+  int64_t kv_block_tokens = 0;
+  int64_t batch_tokens = 0;       // more tokens in one forward pass gain nothing
+  bool decodes_in_place = false;  // without gathering the KV pages
+};
+
+}  // namespace onefold

@@ -1,0 +1,69 @@
+#include "model/delta_net.h"
+
+#include <ATen/ops/softplus.h>
+
+#include "ops/rms_norm.h"
+
+namespace onefold {
+namespace {
+
+int64_t key_width(const DeltaNetSpec& sizes) { return sizes.key_heads * sizes.key_size; }
+int64_t value_width(const DeltaNetSpec& sizes) { return sizes.value_heads * sizes.value_size; }
+int64_t channels(const DeltaNetSpec& sizes) { return (2 * key_width(sizes)) + value_width(sizes); }
+
+// The tensor group divides the heads, so equal parts of each section are whole heads.
+ShardLayout by_query_key_value(const DeltaNetSpec& sizes) {
+  return {.dimension = 0, .sections = {key_width(sizes), key_width(sizes), value_width(sizes)}};
+}
+
+std::vector<Projection> input_projections(const ModelSpec& spec, const std::string& module) {
+  const DeltaNetSpec& sizes = spec.delta_net;
+  return {{module + ".in_proj_qkv", channels(sizes), spec.hidden, by_query_key_value(sizes)},
+          {module + ".in_proj_z", value_width(sizes), spec.hidden, ShardLayout::rows(sizes.value_size)},
+          {module + ".in_proj_b", sizes.value_heads, spec.hidden, ShardLayout::rows()},
+          {module + ".in_proj_a", sizes.value_heads, spec.hidden, ShardLayout::rows()}};
+}
+
+// Published bf16 checkpoints hold such vectors in fp32.
+ops::Weight add_vector(const Blueprint& blueprint, ParameterSpec vector) {
+  vector.keeps_fp32 = true;
+  return blueprint.parameters.add(vector);
+}
+
+}  // namespace
+
+DeltaNet::DeltaNet(const Blueprint& blueprint, const std::string& module, int64_t index)
+    : index_(index),
+      sizes_(blueprint.spec.delta_net),
+      epsilon_(blueprint.spec.norm_epsilon),
+      inputs_(blueprint.linear(input_projections(blueprint.spec, module))),
+      conv_(blueprint.parameters.add(ParameterSpec{
+          module + ".conv1d.weight", {channels(sizes_), 1, sizes_.conv_width}, by_query_key_value(sizes_)})),
+      log_decay_rate_(add_vector(
+          blueprint,
+          {module + ".A_log", {sizes_.value_heads}, ShardLayout::rows(), Initializer::kLogOfDecayRate})),
+      time_step_bias_(add_vector(
+          blueprint, {module + ".dt_bias", {sizes_.value_heads}, ShardLayout::rows(), Initializer::kOnes})),
+      norm_(add_vector(blueprint, {module + ".norm.weight", {sizes_.value_size}, {}, Initializer::kOnes})),
+      output_(blueprint.linear({{module + ".out_proj", blueprint.spec.hidden, value_width(sizes_),
+                                 ShardLayout::columns(sizes_.value_size)}})) {}
+
+Tensor DeltaNet::operator()(const Tensor& input, const Pass& pass) const {
+  const Tensors projected =
+      inputs_(ops::gather_tokens(input, pass.tokens), pass.adapters).split_with_sizes(inputs_.widths(), 1);
+  const Tensor& gate = projected[1];
+  const int64_t own_key_width = (projected[0].size(1) - gate.size(1)) / 2;
+  const Tensors convolved = pass.state->convolve(index_, projected[0], ops::tracked(conv_))
+                                .split_with_sizes({own_key_width, own_key_width, gate.size(1)}, 1);
+  const Tensor time_step = at::softplus(projected[3].to(at::kFloat) + ops::tracked(time_step_bias_));
+  const Tensor mixed =
+      pass.state->recur(index_, {.query = convolved[0].unflatten(1, {-1, sizes_.key_size}),
+                                 .key = convolved[1].unflatten(1, {-1, sizes_.key_size}),
+                                 .value = convolved[2].unflatten(1, {-1, sizes_.value_size}),
+                                 .log_decay = -ops::tracked(log_decay_rate_).exp() * time_step,
+                                 .beta = projected[2].sigmoid()});
+  const Tensor gated = ops::gated_rms_norm(mixed, gate.view_as(mixed), norm_, epsilon_);
+  return ops::sum_and_scatter_tokens(output_(gated.flatten(1), pass.adapters), pass.tokens);
+}
+
+}  // namespace onefold

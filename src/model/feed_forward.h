@@ -1,0 +1,21 @@
+#pragma once
+
+#include "model/layer.h"
+
+namespace onefold {
+
+// SwiGLU, divided among a tensor group by its width.
+class FeedForward final : public Branch {
+ public:
+  // With a `gate_module`, the output is scaled by the sigmoid of that projection of the input.
+  FeedForward(const Blueprint& blueprint, const std::string& module, int64_t width,
+              const std::string& gate_module = "");
+  Tensor operator()(const Tensor& input, const Pass& pass) const override;
+
+ private:
+  Linear gate_and_up_;
+  Linear down_;
+  std::optional<Linear> output_gate_;
+};
+
+}  // namespace onefold

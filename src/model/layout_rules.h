@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+
+#include "model/spec.h"
+#include "parallel/layout.h"
+
+namespace onefold {
+
+// Refuses a layout that the model or the number of ranks does not allow, with the values that would work.
+void check_layout(const ModelSpec& spec, const Layout& layout);
+
+// Every layout of this many ranks that the model allows.
+std::vector<Layout> possible_layouts(const ModelSpec& spec, int64_t ranks);
+
+// How the trainer's ranks sample, in engines of `engine_ranks`, or by default with the trainer's tensor and
+// expert groups. An engine has no pipeline. Refuses a size that does not work, with those that would.
+Layout sampler_layout(const ModelSpec& spec, const Layout& trainer, std::optional<int64_t> engine_ranks);
+
+// "8 ranks: tensor 2 x data 2 x pipeline 2 (3, 2 layers), experts over 4"
+std::string layout_text(const ModelSpec& spec, const Layout& layout);
+
+}  // namespace onefold

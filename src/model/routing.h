@@ -1,0 +1,42 @@
+#pragma once
+
+#include <map>
+
+#include "model/spec.h"
+#include "ops/collectives.h"
+
+namespace onefold {
+
+using ExpertId = uint16_t;
+
+// The experts that one forward pass chooses. They can be replayed, read back and balanced.
+class Routing {
+ public:
+  // [tokens, layers with experts, experts a token], to be used instead of the routers' own choice.
+  void replay(Tensor choices) { replayed_ = std::move(choices); }
+  // Call before the forward pass, if balancing_loss() is to follow it.
+  void track_balance() { balance_gradient_ = std::make_shared<Tensor>(); }
+
+  struct Choice {
+    Tensor experts;        // [own tokens, experts a token], int64
+    Tensor probabilities;  // the same shape, fp32
+  };
+  // probabilities [own tokens, experts]. Of equal ones the lowest expert wins, and a layer that is computed
+  // again repeats its choice.
+  Choice choose(int64_t layer, const Tensor& probabilities, int64_t per_token, const ops::TokenSplit& tokens);
+
+  // Every token's choices, layer after layer, on every rank of the group. Waits for the device.
+  std::vector<ExpertId> choices(const ops::TokenSplit& tokens) const;
+
+  // `weight` x experts x the sum over the experts of choices a token x mean probability, both pooled over the
+  // pass's layers. The backward pass adds `coefficient` times its gradient.
+  Tensor balancing_loss(double weight, double coefficient, const ops::TokenSplit& tokens);
+
+ private:
+  Tensor replayed_;
+  std::map<int64_t, Tensor> chosen_;
+  std::map<int64_t, Tensor> probability_sums_;
+  std::shared_ptr<Tensor> balance_gradient_;  // by any token's probabilities
+};
+
+}  // namespace onefold

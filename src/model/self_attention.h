@@ -1,0 +1,23 @@
+#pragma once
+
+#include "model/norm.h"
+
+namespace onefold {
+
+// Divided among a tensor group by heads.
+class SelfAttention final : public Branch {
+ public:
+  SelfAttention(const Blueprint& blueprint, const std::string& module, int64_t index);
+  Tensor operator()(const Tensor& input, const Pass& pass) const override;
+
+ private:
+  int64_t index_;
+  int64_t head_size_;
+  bool gated_;
+  Linear query_key_value_;
+  Linear output_;
+  std::optional<RmsNorm> query_norm_;
+  std::optional<RmsNorm> key_norm_;
+};
+
+}  // namespace onefold

@@ -1,0 +1,54 @@
+#include "ops/collectives.h"
+
+#include "ops/autograd.h"
+#include "ops/rows.h"
+
+namespace onefold::ops {
+namespace {
+
+int64_t block_rows(const TokenSplit& split) { return ceil_div(split.tokens, split.group.size()); }
+
+Tensor gather(const Tensor& own, const TokenSplit& split) {
+  return split.group.all_gather(padded_to(own, block_rows(split))).narrow(0, 0, split.tokens);
+}
+
+Tensor sum_and_scatter(const Tensor& partial, const TokenSplit& split) {
+  Shape shape = partial.sizes().vec();
+  shape[0] = block_rows(split);
+  const Tensor block = partial.new_empty(shape);
+  split.group.start_reduce_scatter(block, padded_to(partial, shape[0] * split.group.size()))();
+  return block.narrow(0, 0, split.own().length);
+}
+
+using Collective = Tensor(const Tensor&, const TokenSplit&);
+
+Tensor with_adjoint(const Tensor& input, const TokenSplit& split, Collective* forward, Collective* adjoint) {
+  if (split.group.size() == 1) return input;
+  return with_gradient(
+      {input}, [&] { return Forward{forward(input, split), {}}; },
+      [split, adjoint](const Tensors& /*saved*/, const Tensor& gradient) {
+        return Tensors{adjoint(gradient, split)};
+      });
+}
+
+}  // namespace
+
+Tensor gather_tokens(const Tensor& own, const TokenSplit& split) {
+  return with_adjoint(own, split, gather, sum_and_scatter);
+}
+
+Tensor sum_and_scatter_tokens(const Tensor& partial, const TokenSplit& split) {
+  return with_adjoint(partial, split, sum_and_scatter, gather);
+}
+
+Tensor exchange_rows(const Tensor& rows, const Group& group, const Shape& sent, const Shape& received) {
+  if (group.size() == 1) return rows;
+  return with_gradient(
+      {rows}, [&] { return Forward{group.all_to_all(rows, sent, received), {}}; },
+      [group, sent, received](const Tensors& /*saved*/, const Tensor& gradient) {
+        // NOLINTNEXTLINE(readability-suspicious-call-argument): the gradient goes the other way
+        return Tensors{group.all_to_all(gradient, received, sent)};
+      });
+}
+
+}  // namespace onefold::ops

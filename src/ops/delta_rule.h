@@ -1,0 +1,38 @@
+#pragma once
+
+#include "device/attention_layout.h"
+
+namespace onefold::ops {
+
+// Value head h uses key head h / (heads / key heads). The op normalises queries and keys itself.
+struct DeltaInputs {
+  Tensor query;      // [tokens, key heads, key size]
+  Tensor key;        // the same
+  Tensor value;      // [tokens, heads, value size]
+  Tensor log_decay;  // [tokens, heads], at most 0
+  Tensor beta;       // [tokens, heads]
+};
+
+// Packed sequences, cut into chunks. Chunks are listed by their number within their sequence, and the longest
+// sequences come first, so the sequences that have an n-th chunk are always the first ones.
+struct ChunkLayout {
+  ChunkLayout() = default;
+  explicit ChunkLayout(const Offsets& offsets);
+
+  int64_t chunk_tokens = 0;
+  Shape sequences_by_chunk;  // how many have a first chunk, a second, ...
+  Tensor sequence_order;     // [sequences]
+  Tensor token_of_place;     // [chunks x chunk tokens]; one past the last token for padding
+  Tensor place_of_token;     // [tokens]
+};
+
+// The gated delta rule, in fp32: S = decay S; S += k (beta (v - S^T k))^T; output S^T q.
+// -> [tokens, heads, value size]. It works by chunks, or by one recurrent step where each sequence has one
+// token. Without `states` [sequences, heads, key size, value size], fp32, every sequence starts here. With
+// them, it goes on from there, they are updated in place, and there is no gradient.
+Tensor delta_rule(const DeltaInputs& inputs, const ChunkLayout& layout, const Tensor& states = {});
+
+// Token by token.
+Tensor delta_rule_reference(const DeltaInputs& inputs, const Offsets& offsets);
+
+}  // namespace onefold::ops

@@ -1,0 +1,52 @@
+#include "ops/grouped_linear.h"
+
+#include "device/backend.h"
+#include "ops/product.h"
+
+namespace onefold::ops {
+namespace {
+
+void for_each_group(const Tensor& ends, const std::function<void(int64_t, int64_t, int64_t)>& use) {
+  int64_t group = 0;
+  int64_t begin = 0;
+  for (const int64_t end : to_vector<int64_t>(ends)) {
+    if (end > begin) use(group, begin, end);
+    begin = end;
+    ++group;
+  }
+}
+
+Tensor grouped_product(const Tensor& input, const Tensor& matrices, const Tensor& ends) {
+  const auto& kernel = backend().kernels().grouped_product;
+  return (kernel && input.size(0) > 0 ? kernel.run : grouped_product_reference)(input, matrices, ends);
+}
+
+}  // namespace
+
+Tensor grouped_linear(const Tensor& input, const Weight& weight, const Tensor& ends) {
+  const auto forward = [&] {
+    return Forward{grouped_product(input, weight.value.mT(), ends), {weight.trainable() ? input : Tensor()}};
+  };
+  return with_gradient({input}, forward, [weight, ends](const Tensors& saved, const Tensor& gradient) {
+    if (weight.trainable()) {
+      for_each_group(ends, [&](int64_t group, int64_t begin, int64_t end) {
+        add_weight_gradient(weight.gradient[group], gradient.slice(0, begin, end),
+                            saved[0].slice(0, begin, end));
+      });
+    }
+    return Tensors{grouped_product(gradient.contiguous(), weight.value, ends)};
+  });
+}
+
+Tensor grouped_product_reference(const Tensor& input, const Tensor& matrices, const Tensor& ends) {
+  Tensor output = input.new_empty({input.size(0), matrices.size(2)});
+  for_each_group(ends, [&](int64_t group, int64_t begin, int64_t end) {
+    const Tensor rows = input.slice(0, begin, end);
+    const Tensor matrix = matrices[group];
+    output.slice(0, begin, end)
+        .copy_(matrix.is_contiguous() ? input_gradient_of(rows, matrix) : product(rows, matrix.t()));
+  });
+  return output;
+}
+
+}  // namespace onefold::ops

@@ -1,0 +1,53 @@
+#include "parallel/world.h"
+
+#include <ATen/ops/from_blob.h>
+
+#include "base/random.h"
+#include "base/stop_signal.h"
+
+namespace onefold {
+namespace {
+
+Tensor one_number(int64_t value) { return to_tensor(Shape{value}, at::kCPU); }
+
+Tensor view_of(std::string& bytes) { return at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte); }
+
+}  // namespace
+
+World::World(int64_t rank, int64_t size, Connect connect)
+    : connect_(std::move(connect)),
+      host_(rank, size, size > 1 ? connect_(identity_permutation(size), Traffic::kHost) : nullptr) {}
+
+Group World::group(const std::vector<int64_t>& ranks, Traffic traffic) const {
+  if (ranks.size() == 1) return {};
+  std::shared_ptr<Communicator>& communicator = (*connections_)[{traffic, ranks}];
+  if (!communicator) communicator = connect_(ranks, traffic);
+  return {std::ranges::find(ranks, rank()) - ranks.begin(), std::ssize(ranks), communicator};
+}
+
+int64_t World::max(int64_t value) const { return host_.max(one_number(value)).item<int64_t>(); }
+
+void World::stop_together_if_requested() const {
+  if (const int64_t signal = max(requested_stop()); signal != 0) throw Interrupted(static_cast<int>(signal));
+}
+
+std::string World::broadcast(std::string bytes) const {
+  bytes.resize(max(std::ssize(bytes)));
+  host_.broadcast_from_first(view_of(bytes));
+  return bytes;
+}
+
+std::vector<std::string> World::gather(std::string bytes) const {
+  const auto sizes = to_vector<int64_t>(host_.all_gather(one_number(std::ssize(bytes))));
+  Shape sent(size());
+  sent.front() = std::ssize(bytes);
+  const Tensor all = host_.all_to_all(view_of(bytes), sent, leads() ? sizes : Shape(size()));
+  std::vector<std::string> messages;
+  if (!leads()) return messages;
+  for (const Tensor& part : all.split_with_sizes(sizes)) {
+    messages.emplace_back(static_cast<const char*>(part.const_data_ptr()), part.numel());
+  }
+  return messages;
+}
+
+}  // namespace onefold
