@@ -1,5 +1,6 @@
 """The `onefold` command."""
 
+import contextlib
 import json
 import os
 import pickle
@@ -60,6 +61,8 @@ def main() -> int:
     place = Place.of_this_process()
     status = _exit_status(place)
     if place and status != 0:
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
         # An orderly exit would wait for collectives that the other ranks have left.
         os._exit(status)
     return status

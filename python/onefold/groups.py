@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from onefold.errors import RefusedError
 
-# The last resort. The watchdog ends a stuck job long before, and unlike c10d it knows a long wait from a stall.
+# The last resort. The watchdog, which knows a long wait from a stall, ends a stuck job long before.
 LONGEST_WAIT = timedelta(days=20)
 
 

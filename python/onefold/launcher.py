@@ -90,7 +90,8 @@ def _serve(cluster: Cluster) -> Any:
     except (OSError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
         raise RefusedError(
-            f"cannot listen at {cluster.address}:{cluster.port} ({reason}); check --master-addr, or choose another --master-port"
+            f"cannot listen at {cluster.address}:{cluster.port} ({reason}); "
+            "check --master-addr, or choose another --master-port"
         ) from None
 
 
@@ -104,7 +105,8 @@ def _reach(cluster: Cluster) -> Any:
         except (OSError, RuntimeError) as error:
             if time.monotonic() > deadline:
                 raise RefusedError(
-                    f"host 0 has not answered at {cluster.address}:{cluster.port} within {seconds:g} s ({error}); start the job there, and check --master-addr"
+                    f"host 0 has not answered at {cluster.address}:{cluster.port} within {seconds:g} s "
+                    f"({error}); start the job there, and check --master-addr"
                 ) from None
         time.sleep(TICK_SECONDS)
 
@@ -141,6 +143,7 @@ class _Supervisor:
         self._board = board
         self._processes: dict[int, Any] = {}  # by rank
         self._signals: list[int] = []
+        self._all_have_finished = False
 
     def run(self, arguments: list[str], environments: dict[int, dict[str, str]]) -> None:
         with self._keeping_handlers() as take_signals:
@@ -203,7 +206,8 @@ class _Supervisor:
                 elif grace.expired() or all(
                     process.poll() is not None for process in self._processes.values()
                 ):
-                    return ending
+                    # Once every rank has done its work, host 0 may leave before our ranks have.
+                    return None if self._all_have_finished else ending
                 time.sleep(TICK_SECONDS / 10)
             return None
         finally:
@@ -212,24 +216,28 @@ class _Supervisor:
     def _poll(self) -> Ending | None:
         if self._signals:
             self._board.request_stop(self._signals[0])
+        self._all_have_finished = (
+            self._board.store.add("finished", 0) == self._cluster.hosts * self._cluster.ranks_per_host
+        )
         # A rank that reports an error does so before it exits, and then this claim comes second.
         for rank, process in self._processes.items():
             if status := process.poll():
-                return self._board.claim(
-                    Interrupted(self._signals[0])
-                    if self._signals and status > 128
-                    else FailedError(_obituary(rank, status))
-                )
+                return self._board.claim(self._ending_of(rank, status))
         return self._board.first_error()
+
+    def _ending_of(self, rank: int, status: int) -> Ending:
+        if self._signals and status > 128:
+            return Interrupted(self._signals[0])
+        if status == RefusedError.exit_status:
+            return RefusedError(
+                f"rank {rank} refused the job before it joined the others; its reason is above"
+            )
+        if status > 0:
+            return FailedError(f"rank {rank} exited with status {status}")
+        hint = "; if nobody did that, its host ran out of memory" if status == -signal.SIGKILL else ""
+        return FailedError(f"rank {rank} was killed by {signal.Signals(-status).name}{hint}")
 
     def _await_other_hosts(self) -> None:
         """Host 0 serves the store, from which the others learn how the job ended."""
         if self._cluster.host_index == 0 and self._cluster.hosts > 1:
             time.sleep(5 * TICK_SECONDS)
-
-
-def _obituary(rank: int, status: int) -> str:
-    if status > 0:
-        return f"rank {rank} exited with status {status}"
-    hint = "; if nobody did that, its host ran out of memory" if status == -signal.SIGKILL else ""
-    return f"rank {rank} was killed by {signal.Signals(-status).name}{hint}"

@@ -20,7 +20,7 @@ class Place:
 
     @staticmethod
     def of_this_process() -> "Place | None":
-        """None unless the process is one of several ranks. The engine refuses variables that are no numbers."""
+        """None unless the process is one of several ranks. The engine refuses malformed variables."""
         try:
             rank, ranks, rank_on_host = (
                 int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")

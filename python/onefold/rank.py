@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -88,7 +89,6 @@ class Rank:
             time.sleep(TICK_SECONDS / 10)
         self._watchdog.disarm()
         self._watchdog.poller.close()
-        self._groups.close()
         self._board.store.add("left", 1)
         patience = Countdown(_SECONDS_FOR_THE_CAUSE)
         while (
@@ -97,6 +97,7 @@ class Rank:
             and not patience.expired()
         ):
             time.sleep(TICK_SECONDS / 10)
+        self._groups.close()
 
     def fail(self, error: BaseException) -> Ending:
         """Tells the other ranks, and returns the job's first error."""
@@ -142,6 +143,8 @@ class Rank:
 
     def _meet(self) -> None:
         own = f"{_build()}, as one of {self._place.ranks} ranks"
+        if self._board.store.add(f"seat/{self._place.rank}", 1) > 1:
+            raise RefusedError("another process has this rank too; give each host its own --node-rank")
         self._board.store.set(f"build/{self._place.rank}", own)
         everyone = [f"build/{rank}" for rank in range(self._place.ranks)]
         seconds = max(self._seconds, SHORTEST_SECONDS_TO_JOIN)
@@ -161,13 +164,16 @@ class Rank:
             if patience.expired():
                 missing = [rank for rank, key in enumerate(everyone) if not self._board.store.check([key])]
                 raise RefusedError(
-                    f"ranks {missing} have not joined within {seconds:g} s; start the job on every host, each with its own --node-rank"
+                    f"ranks {missing} have not joined within {seconds:g} s; "
+                    "start the job on every host, each with its own --node-rank"
                 )
             time.sleep(TICK_SECONDS / 4)
 
     def _with_rank(self, error: BaseException) -> Ending:
         if isinstance(error, Interrupted):
             return error
+        if isinstance(error, BrokenPipeError):
+            return Interrupted(signal.SIGPIPE)
         if isinstance(error, RefusedError):
             return RefusedError(f"rank {self._place.rank}: {error}") if self._place.rank > 0 else error
         message = (

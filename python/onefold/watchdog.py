@@ -90,7 +90,7 @@ class Watchdog:
         if not self._signal.expired():
             return ""
         name = signal.Signals(number).name
-        return f"rank {self._place.rank} got {name}, but not from a stop of the job; to save and stop, signal the launcher"
+        return f"rank {self._place.rank} got {name} on its own; to save and stop, signal the launcher"
 
     def _check_launcher(self) -> str:
         is_orphan = self._place.exchange and os.getppid() != self._launcher

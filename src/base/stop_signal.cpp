@@ -58,8 +58,8 @@ void throw_if_stop_requested() {
   if (requested != 0 && !deferred) throw Interrupted(requested);
 }
 
-DeferredStop::DeferredStop(bool defer) { deferred = defer; }
+DeferredStop::DeferredStop(bool defer) : was_deferred_(deferred.exchange(deferred || defer)) {}
 
-DeferredStop::~DeferredStop() { deferred = false; }
+DeferredStop::~DeferredStop() { deferred = was_deferred_; }
 
 }  // namespace onefold

@@ -35,13 +35,17 @@ void request_stop(int signal);
 int requested_stop();
 void throw_if_stop_requested();
 
-// While it lives, throw_if_stop_requested() does nothing: ranks that are to save must all stop at one point.
+// While it lives, throw_if_stop_requested() does nothing. That is for saving, and for ranks, which must all
+// stop at one point.
 class DeferredStop {
  public:
-  explicit DeferredStop(bool defer);
+  explicit DeferredStop(bool defer = true);
   ~DeferredStop();
   DeferredStop(const DeferredStop&) = delete;
   DeferredStop& operator=(const DeferredStop&) = delete;
+
+ private:
+  bool was_deferred_;
 };
 
 }  // namespace onefold

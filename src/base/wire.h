@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstring>
 #include <map>
 #include <tuple>
 
@@ -16,6 +15,9 @@ template <typename T>
 concept PlainBytes = std::is_trivially_copyable_v<T>;
 
 template <typename T>
+concept PlainArray = PlainBytes<std::remove_pointer_t<decltype(std::declval<T&>().data())>>;
+
+template <typename T>
 concept HasFields = requires(T& value) { T::fields(value); };
 
 class WireWriter {
@@ -28,6 +30,9 @@ class WireWriter {
       std::apply([this](const auto&... fields) { (this->write(fields), ...); }, T::fields(value));
     } else if constexpr (std::is_same_v<T, Json>) {
       write(Json::to_cbor(value));
+    } else if constexpr (PlainArray<T>) {
+      write(value.size());
+      bytes_.append(reinterpret_cast<const char*>(value.data()), value.size() * sizeof(value[0]));
     } else if constexpr (requires { value.second; }) {
       write(value.first);
       write(value.second);
@@ -58,19 +63,28 @@ class WireReader {
   template <typename T>
   void read_into(T& value) {
     if constexpr (PlainBytes<T>) {
-      if (rest_.size() < sizeof(value)) fail("a message from another rank ends early");
-      std::memcpy(static_cast<void*>(&value), rest_.data(), sizeof(value));
-      rest_.remove_prefix(sizeof(value));
+      read_bytes(&value, sizeof(value));
     } else if constexpr (HasFields<T>) {
       std::apply([this](auto&... fields) { (this->read_into(fields), ...); }, T::fields(value));
     } else if constexpr (std::is_same_v<T, Json>) {
       value = Json::from_cbor(read<std::vector<uint8_t>>());
+    } else if constexpr (PlainArray<T>) {
+      value.resize(read<size_t>());
+      read_bytes(value.data(), value.size() * sizeof(value[0]));
+    } else if constexpr (requires { value.second; }) {
+      read_into(value.first);
+      read_into(value.second);
     } else if constexpr (requires { typename T::mapped_type; }) {
       for (auto left = read<size_t>(); left > 0; --left) read_into(value[read<typename T::key_type>()]);
     } else {
       value.resize(read<size_t>());
       for (auto& item : value) read_into(item);
     }
+  }
+
+  void read_bytes(void* destination, size_t count) {
+    if (rest_.size() < count) fail("a message from another rank ends early");
+    rest_.remove_prefix(rest_.copy(static_cast<char*>(destination), count));
   }
 
   std::string_view rest_;

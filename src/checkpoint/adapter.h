@@ -12,6 +12,7 @@ class PeftAdapter {
   PeftAdapter(const fs::path& folder, const ModelSpec& base);
 
   const LoraSpec& spec() const { return spec_; }
+  const TensorFiles& files() const { return *files_; }
   DType dtype() const { return files_->info(files_->names().front()).dtype; }
   // Of the factors. Valid while this object lives.
   WeightSource source() const;

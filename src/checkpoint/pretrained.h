@@ -14,6 +14,7 @@ class Pretrained {
   explicit Pretrained(const fs::path& path);
 
   const ModelSpec& spec() const { return spec_; }
+  const Json& config() const { return config_; }
   // Empty for a config file alone.
   const fs::path& folder() const { return folder_; }
   bool has_tokenizer() const { return !folder_.empty() && fs::exists(folder_ / "tokenizer.json"); }

@@ -14,6 +14,8 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 
 constexpr int64_t kLengthBytes = 8;
 constexpr int64_t kLargestHeader = 100'000'000;  // the format's own limit
+// One sync of a whole file could take so long that the job seems stuck.
+constexpr int64_t kBytesBetweenSyncs = int64_t{1} << 30U;
 
 using DTypeCode = std::pair<std::string_view, DType>;
 constexpr std::array<DTypeCode, 10> kDTypeCodes{{{"F64", at::kDouble},
@@ -126,6 +128,20 @@ Tensor TensorFiles::read_rows(const std::string& name, Slice rows) const {
   return read(name, start, shape);
 }
 
+std::string TensorFiles::fingerprint() const {
+  constexpr size_t kSampledTensors = 256;
+  constexpr int64_t kSampledBytes = 1024;
+  Checksum checksum;
+  for (size_t index = 0; const auto& [name, entry] : entries_) {
+    checksum.add(name);
+    if (index++ % ((entries_.size() / kSampledTensors) + 1) != 0) continue;
+    std::string bytes(std::min(kSampledBytes, entry.info.bytes()), '\0');
+    entry.file->read_at(entry.offset, bytes);
+    checksum.add(bytes);
+  }
+  return checksum.hex();
+}
+
 TensorSource TensorSource::of(std::string name, const Tensor& tensor) {
   return {std::move(name), {tensor.scalar_type(), tensor.sizes().vec()}, [tensor](Slice rows) {
             return tensor.narrow(0, rows.start, rows.length);
@@ -160,9 +176,14 @@ std::string write_safetensors(const fs::path& path, std::vector<TensorSource> te
 
   File file(path, File::Mode::kCreate);
   Checksum checksum;
+  int64_t unsynced = 0;
   const auto write = [&](std::string_view bytes) {
     file.write(bytes);
     checksum.add(bytes);
+    unsynced += std::ssize(bytes);
+    if (unsynced < kBytesBetweenSyncs) return;
+    file.sync();
+    unsynced = 0;
   };
   write(bytes_of(std::vector<int64_t>{std::ssize(header_text)}));
   write(header_text);

@@ -27,6 +27,8 @@ class TensorFiles {
   Tensor read(const std::string& name, const Shape& start, const Shape& shape) const;
   // A scalar is its own only row.
   Tensor read_rows(const std::string& name, Slice rows) const;
+  // Of the names, and the first bytes of some of the tensors.
+  std::string fingerprint() const;
 
  private:
   struct Entry {

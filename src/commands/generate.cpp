@@ -39,7 +39,7 @@ void run_generate(const Arguments& arguments, Host& host) {
   ModelSource source(settings.model, host);
   settings.device.settle(source.spec());
   const Workload::Sampling sampling = settings.rollout.sampling(source.spec(), settings.device.layout);
-  const Rank rank(settings.device, source.spec(), options, host);
+  const Rank rank(settings.device, source, options, host);
   const World& world = rank.world();
   MemoryPlan memory(
       {.spec = source.spec(), .lora = source.adapter_spec(), .layout = sampling.layout, .sampling = sampling},

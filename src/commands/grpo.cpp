@@ -170,7 +170,7 @@ void run_grpo(const Arguments& arguments, Host& host) {
   const Workload workload = settings.settle(options, source);
   training.check_fits(workload);
 
-  const Rank rank(training.device, source.spec(), options, host);
+  const Rank rank(training.device, source, options, host);
   const World& world = rank.world();
   folder.open(world);
   const Encoder encoder = source.make_encoder(training.text);
@@ -186,6 +186,7 @@ void run_grpo(const Arguments& arguments, Host& host) {
   MemoryPlan memory(workload, rank.device());
   TrainingRun run(training, options, folder, source, memory, plan_run(settings, prompts, evaluation), host);
   run.reuse_size("kv_pool_tokens", settings.rollout.kv_pool_tokens);
+  run.reuse_size("rollout_max_running", settings.rollout.max_running);
   const SchedulerLimits limits = settings.rollout.settle(
       memory, std::max(longest_of(prompts), evaluation.longest_prompt()),
       std::ranges::max(collection.rollout, evaluation.config(), {}, &RolloutConfig::max_new_tokens));

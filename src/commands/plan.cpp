@@ -127,7 +127,7 @@ std::string memory_table(const MemoryPlan& plan) {
 std::string plan_text(const MemoryPlan& plan, const TrainingOptions& training) {
   const Workload& workload = plan.workload();
   const auto in_both_units = [](int64_t bytes) {
-    return formatted("{} ({:.3g} GB)", byte_size(bytes), ratio(bytes, 1e9));
+    return byte_size(bytes) + (bytes < 10'000'000'000 ? "" : formatted(" ({:.0f} GB)", ratio(bytes, 1e9)));
   };
   std::string text = formatted("model    {}\n", model_text(plan));
   if (workload.lora) text += formatted("lora     {}\n", coverage_text(workload.spec, *workload.lora));

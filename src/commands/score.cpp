@@ -63,7 +63,7 @@ void run_score(const Arguments& arguments, Host& host) {
 
   ModelSource source(settings.model, host);
   settings.device.settle(source.spec());
-  const Rank rank(settings.device, source.spec(), options, host);
+  const Rank rank(settings.device, source, options, host);
   const World& world = rank.world();
   MemoryPlan memory({source.spec(), source.adapter_spec(), settings.device.layout}, rank.device());
   check_state_fits(memory);

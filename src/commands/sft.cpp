@@ -132,7 +132,7 @@ void run_sft(const Arguments& arguments, Host& host) {
   const Workload workload = training.settle(options, source);
   training.check_fits(workload);
 
-  const Rank rank(training.device, source.spec(), options, host);
+  const Rank rank(training.device, source, options, host);
   folder.open(rank.world());
   const SftData data = rank.world().from_leader(
       [&] { return load_data(settings, source.spec(), source.make_encoder(training.text)); });

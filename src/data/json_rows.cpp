@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/stop_signal.h"
 
 namespace onefold {
 namespace {
@@ -30,6 +31,7 @@ class RowScanner {
   int64_t line() const { return line_; }
 
   Row next_row(const std::string& source, bool in_array) {
+    throw_if_stop_requested();
     Row row{.location = formatted("{} line {}", source, line_)};
     int deepest = 0;
     const std::string text = rest_.starts_with('{') || in_array ? take_value(in_array, deepest)

@@ -18,7 +18,8 @@ std::string Backend::kernel_summary() const {
   return joined(
       {entry("attention", kernels_.attention), entry("decode", kernels_.paged_decode, "gathered pages"),
        entry("thin products", kernels_.thin_product), entry("large products", kernels_.large_product, "BLAS"),
-       entry("grouped products", kernels_.grouped_product, "one by one"), entry("RMSNorm", kernels_.rms_norm),
+       entry("grouped products", kernels_.grouped_product, "one by one"),
+       entry("routers", kernels_.router_logits), entry("RMSNorm", kernels_.rms_norm),
        entry("dropout", kernels_.dropout), entry("AdamW", kernels_.adamw)},
       ", ");
 }

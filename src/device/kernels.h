@@ -49,6 +49,7 @@ struct Kernels {
   Kernel<Tensor(const Tensor& query, const Tensor& key, const Tensor& value, const AttentionLayout&)>
       attention;
   Kernel<Tensor(const Tensor& input, const Tensor& weight, double epsilon)> rms_norm;
+  Kernel<Tensor(const Tensor& input, const Tensor& weight)> router_logits;
 
   // Forward only.
   Kernel<Tensor(const Tensor& query, const Tensor& keys, const Tensor& values, const PagedLayout&)>

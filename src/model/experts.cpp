@@ -2,6 +2,7 @@
 
 #include "ops/expert_dispatch.h"
 #include "ops/grouped_linear.h"
+#include "ops/router.h"
 #include "ops/swiglu.h"
 
 namespace onefold {
@@ -31,10 +32,8 @@ MixtureOfExperts::MixtureOfExperts(const Blueprint& blueprint, const std::string
 }
 
 Tensor MixtureOfExperts::operator()(const Tensor& input, const Pass& pass) const {
-  // In fp32: bf16 logits tie often, and then rounding picks the expert.
-  const Tensor logits = input.to(at::kFloat).mm(ops::tracked(router_).to(at::kFloat).t());
-  auto [experts, weights] =
-      pass.state->routing.choose(index_, logits.softmax(1), sizes_.per_token, pass.tokens);
+  const Tensor probabilities = ops::router_logits(input, router_).softmax(1);
+  auto [experts, weights] = pass.state->routing.choose(index_, probabilities, sizes_.per_token, pass.tokens);
   if (sizes_.normalizes_weights) weights = weights / weights.sum(1, /*keepdim=*/true);
 
   const ops::ExpertDispatch dispatch(experts, sizes_.count, group_);

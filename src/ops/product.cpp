@@ -4,6 +4,7 @@
 
 #include <ATen/ops/ones.h>
 
+#include "base/progress.h"
 #include "base/stopwatch.h"
 #include "device/backend.h"
 
@@ -20,6 +21,7 @@ bool suits_large_kernel(const Tensor& left, const Tensor& right) {
 }
 
 Tensor multiply(const Tensor& left, const Tensor& right) {
+  mark_progress();
   if (!suits_large_kernel(left, right)) return left.mm(right);
   Tensor result = left.new_empty({left.size(0), right.size(1)});
   backend().kernels().large_product.run(result, left, right, /*accumulate=*/false);

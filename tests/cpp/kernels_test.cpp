@@ -10,6 +10,7 @@
 #include "ops/grouped_linear.h"
 #include "ops/product.h"
 #include "ops/rms_norm.h"
+#include "ops/router.h"
 #include "rollout/kv_cache.h"
 #include "support.h"
 
@@ -175,6 +176,14 @@ TEST_P(KernelTest, GroupedProductsWithEmptyAndOddGroups) {
   const Tensor rows = input({141, 24});
   EXPECT_LT(error_of(grouped_mm(rows, matrices.detach().mT(), ends),
                      (matrices.index_select(0, group_of_row) * rows.unsqueeze(1)).sum(2)),
+            1e-5);
+}
+
+TEST_P(KernelTest, RouterLogits) {
+  const Tensor weight = input({7, 50});
+  const Tensor x = input({9, 50});
+  EXPECT_LT(error_of(ops::router_logits(on_device(x), {on_device(weight)}),
+                     ops::router_logits_reference(x, weight)),
             1e-5);
 }
 

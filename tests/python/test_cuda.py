@@ -11,6 +11,7 @@ import quickstart
 from helpers import (
     FAMILIES,
     as_arguments,
+    assert_same_training,
     load_model,
     metrics_of,
     ragged_rows,
@@ -68,3 +69,21 @@ def test_the_offline_recipe_learns(on_gpu, tmp_path):
     report = on_gpu([sys.executable, quickstart.__file__, "--offline", "--output-dir", tmp_path]).stdout
     before, after_sft, after_grpo = map(float, re.findall(r"([\d.]+)%", report))
     assert before + 40 < after_sft < after_grpo - 15
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {},
+        {"tensor_model_parallel_size": 2, "expert_model_parallel_size": 2},
+        {"pipeline_model_parallel_size": 2, "optimizer_cpu_offload": True},
+    ],
+    ids=str,
+)
+def test_two_gpus_match_one(on_gpu, grpo_options, model_of, layout, tmp_path):
+    if int(on_gpu([sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]).stdout) < 2:
+        pytest.skip("there is only one CUDA device")
+    options = grpo_options | {"model": model_of("qwen3_5_moe_text"), "dtype": "float32", "adam_eps": 1e-4}
+    on_gpu(as_arguments("grpo", **options | {"output_dir": tmp_path / "one"}, nproc_per_node=1))
+    on_gpu(as_arguments("grpo", **options, **layout, nproc_per_node=2))
+    assert_same_training(options["output_dir"], tmp_path / "one")

@@ -75,7 +75,9 @@ def test_an_export_keeps_the_layout_and_every_untrained_tensor(fused, multimodal
     weights = with_experts_fused(weights_of(model)) if fused else weights_of(model)
     assert any(name.endswith("experts.down_proj") for name in weights) == fused
     root = "model.language_model." if multimodal else "model."
-    weights = {re.sub(r"^model\.(language_model\.|(?!visual))", root, name): weights[name] for name in weights}
+    weights = {
+        re.sub(r"^model\.(language_model\.|(?!visual))", root, name): weights[name] for name in weights
+    }
     weights |= {"mtp.layers.0.mlp.experts.0.up_proj.weight": torch.randn(3, 2), "mtp.step": torch.tensor(7)}
     save_file(weights, model / "model.safetensors", {"format": "pt"})
     (model / "preprocessor_config.json").write_text("{}")
@@ -107,14 +109,18 @@ def test_fp32_vectors_of_a_bf16_model_stay_fp32(dataset, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "multimodal"), [("qwen3_moe", False), ("qwen3_5_text", True), ("qwen3_5_moe_text", True), ("qwen3_5_moe_text", False)]
+    ("family", "multimodal"),
+    [("qwen3_moe", False), ("qwen3_5_text", True), ("qwen3_5_moe_text", True), ("qwen3_5_moe_text", False)],
 )
 def test_peft_applies_all_of_an_adapter(family, multimodal, dataset, tmp_path, capfd):
     model = make_model(tmp_path / "model", family, multimodal)
     run = tmp_path / "run"
     onefold.sft(model=model, dataset=dataset, output_dir=run, train_type="lora", merge_lora=True, **TRAINING)
     (coverage,) = re.findall(r"lora +rank 8 on .*", capfd.readouterr().err)
-    assert ("in_proj_qkv" in coverage, "routed experts stay frozen" in coverage) == ("_5" in family, "moe" in family)
+    assert ("in_proj_qkv" in coverage, "routed experts stay frozen" in coverage) == (
+        "_5" in family,
+        "moe" in family,
+    )
     assert all((".language_model." in name) == multimodal for name in weights_of(run / "final"))
     scores = onefold.score(model=model, adapter=run / "final", dataset=dataset)
     assert_scores_match(scores, peft.PeftModel.from_pretrained(load_model(model), run / "final"))
@@ -142,25 +148,45 @@ def test_the_balancing_loss_follows_transformers(model_of, recompute, tmp_path):
     )
 
 
-def test_replay_narrows_the_gap_between_sampler_and_trainer(grpo_options, model_of, tmp_path):
-    """A second step on a round meets routers that have moved, which is what rounding does in bf16."""
-
-    def gaps(name, **options):
-        options = grpo_options | options | {"model": model_of("qwen3_5_moe_text"), "output_dir": tmp_path / name}
-        onefold.grpo(**options | {"dtype": "bfloat16", "rollout_max_response_len": 60, "lr": 0})
-        return sum(step["train/train_rollout_logprob_abs_diff"] for step in metrics_of(tmp_path / name))
-
-    assert gaps("replayed", use_rollout_routing_replay=True) <= gaps("free")
+@pytest.mark.parametrize("batch", [1, 8])
+def test_identical_routers_tie_alike_in_decode_and_prefill(batch, tmp_path):
+    model = make_model(tmp_path / "model", "qwen3_moe", num_experts=7, num_experts_per_tok=1, hidden_size=50)
+    weights = weights_of(model)
+    for layer in (0, 2):
+        router = weights[f"model.layers.{layer}.mlp.gate.weight"]
+        router[4:] = router[:3]
+    save_file(weights, model / "model.safetensors")
+    samples = onefold.generate(
+        model=model,
+        prompt_data=write_rows(tmp_path / "prompt.jsonl", ragged_rows([5])),
+        n_samples_per_prompt=batch,
+        rollout_max_response_len=40,
+        ignore_eos=True,
+    )
+    rows = [{"input_ids": sample["prompt_ids"] + sample["response_ids"]} for sample in samples]
+    for sample, scores in zip(
+        samples, onefold.score(model=model, dataset=write_rows(tmp_path / "rows.jsonl", rows)), strict=True
+    ):
+        assert sample["logprobs"] == pytest.approx(scores["logprobs"][-40:], abs=1e-4)
 
 
 def test_a_checkpoint_in_mid_round_keeps_the_routes(grpo_options, model_of, tmp_path):
-    options = grpo_options | {"model": model_of("qwen3_moe"), "global_batch_size": 6, "lr": 3e-2, "num_rollout": 1}
+    options = grpo_options | {
+        "model": model_of("qwen3_moe"),
+        "global_batch_size": 6,
+        "lr": 3e-2,
+        "num_rollout": 1,
+    }
     onefold.grpo(**options | {"output_dir": tmp_path / "free"})
     options |= {"use_rollout_routing_replay": True, "resume": True}
     onefold.grpo(**options | {"output_dir": tmp_path / "unbroken"})
     onefold.grpo(**options, exit_interval=1)
     onefold.grpo(**options)
-    assert final_bytes(options["output_dir"]) == final_bytes(tmp_path / "unbroken") != final_bytes(tmp_path / "free")
+    assert (
+        final_bytes(options["output_dir"])
+        == final_bytes(tmp_path / "unbroken")
+        != final_bytes(tmp_path / "free")
+    )
 
 
 def test_the_end_token_of_a_nested_config_stops_an_answer(prompts, tmp_path):

@@ -11,9 +11,18 @@ import sys
 from pathlib import Path
 
 import pytest
+from safetensors.torch import save_file
 
 import onefold
-from helpers import as_arguments, assert_same_training, metrics_of, steps_recorded, wait_until, write_rows
+from helpers import (
+    as_arguments,
+    assert_same_training,
+    metrics_of,
+    steps_recorded,
+    wait_until,
+    weights_of,
+    write_rows,
+)
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
@@ -38,7 +47,9 @@ def start():
     with contextlib.ExitStack() as stack:
 
         def start(arguments, **settings):
-            process = subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **settings)
+            process = subprocess.Popen(
+                arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **settings
+            )
             stack.enter_context(process)
             stack.callback(process.kill)
             return process
@@ -60,7 +71,10 @@ def outcome(process):
 def ranks_of(launcher):
     """Process ids, by rank."""
     children = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()
-    return {int(re.search(rb"(?:^|\0)RANK=(\d+)", Path(f"/proc/{pid}/environ").read_bytes())[1]): int(pid) for pid in children}
+    return {
+        int(re.search(rb"(?:^|\0)RANK=(\d+)", Path(f"/proc/{pid}/environ").read_bytes())[1]): int(pid)
+        for pid in children
+    }
 
 
 def assert_gone(ranks):
@@ -79,7 +93,11 @@ def test_a_signal_to_the_launcher_saves(options, start):
     launcher.send_signal(signal.SIGINT)
     report = launcher.communicate(timeout=120)[1]
     assert launcher.returncode == 128 + signal.SIGINT
-    assert (report.count("continue with --resume"), report.count("data     6 rows"), report.count("Traceback")) == (1, 1, 0)
+    assert (
+        report.count("continue with --resume"),
+        report.count("data     6 rows"),
+        report.count("Traceback"),
+    ) == (1, 1, 0)
     step = steps_recorded(options["output_dir"])
     assert onefold.sft(**options, resume=True, exit_interval=step + 1)["step"] == step + 1
     assert len(metrics_of(options["output_dir"])) == step + 1
@@ -121,7 +139,9 @@ def test_a_wait_longer_than_the_timeout_is_no_fault_while_a_rank_works(grpo_opti
         return list(range(len(completions)))
 
     options = grpo_options | {"custom_rm_path": None, "num_rollout": 1, "rollout_batch_size": 1}
-    assert onefold.grpo(**options, reward=slow, nproc_per_node=2, distributed_timeout_minutes=0.05)["step"] == 1
+    assert (
+        onefold.grpo(**options, reward=slow, nproc_per_node=2, distributed_timeout_minutes=0.05)["step"] == 1
+    )
 
 
 def test_a_job_in_which_no_rank_makes_progress_is_ended(options, start, tmp_path):
@@ -129,7 +149,9 @@ def test_a_job_in_which_no_rank_makes_progress_is_ended(options, start, tmp_path
     # Opening a pipe that nobody writes to never returns, like a file on a dead network share.
     (model / "model.safetensors").unlink()
     os.mkfifo(model / "model.safetensors")
-    launcher = start(as_arguments("sft", **options | {"model": model}, nproc_per_node=2, distributed_timeout_minutes=0.05))
+    launcher = start(
+        as_arguments("sft", **options | {"model": model}, nproc_per_node=2, distributed_timeout_minutes=0.05)
+    )
     status, (error,) = outcome(launcher)
     assert status == 1
     assert "no rank has made progress for 3 s" in error
@@ -151,7 +173,10 @@ def host_arguments(options, index, port, **changes):
 
 def test_hosts_that_do_not_share_the_output_folder_are_refused(options, start, tmp_path):
     port = free_port()
-    hosts = [start(host_arguments(options, index, port, output_dir=tmp_path / f"host-{index}/run")) for index in (0, 1)]
+    hosts = [
+        start(host_arguments(options, index, port, output_dir=tmp_path / f"host-{index}/run"))
+        for index in (0, 1)
+    ]
     for status, (error,) in map(outcome, hosts):
         assert status == 2
         assert "rank 1 does not see rank 0's --output-dir" in error
@@ -165,8 +190,24 @@ def test_hosts_with_other_options_are_refused(options, start):
     assert [outcome(host) for host in hosts] == [(2, [expected])] * 2
 
 
+def test_hosts_with_other_weights_are_refused(options, own_model, start):
+    save_file(
+        {name: -tensor for name, tensor in weights_of(own_model).items()}, own_model / "model.safetensors"
+    )
+    port = free_port()
+    hosts = [
+        start(host_arguments(options, 0, port)),
+        start(host_arguments(options, 1, port, model=own_model)),
+    ]
+    for status, (error,) in map(outcome, hosts):
+        assert status == 2
+        assert "rank 1: --model or --adapter holds other files" in error
+
+
 def test_a_rank_of_another_build_is_refused(options, start, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import onefold._build\nonefold._build.SOURCE_DIGEST = 'other'\n")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import onefold._build\nonefold._build.SOURCE_DIGEST = 'other'\n"
+    )
     shared = os.environ | {"NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     hosts = [
         start(as_arguments("sft", **options), env=shared | own)
@@ -194,17 +235,31 @@ def two_hosts(start):
 
     _, first = hold("unshare", "-rn")
     pid, second = hold(*first, "unshare", "-n")
-    if run(*first, "ip", "link", "add", "cable", "type", "veth", "peer", "name", "cable", "netns", str(pid)) != 0:
+    if (
+        run(*first, "ip", "link", "add", "cable", "type", "veth", "peer", "name", "cable", "netns", str(pid))
+        != 0
+    ):
         pytest.skip("this kernel has no virtual Ethernet")
     for number, enter in enumerate((first, second), 1):
-        assert run(*enter, "sh", "-ec", f"ip address add 10.77.0.{number}/24 dev cable; ip link set cable up; ip link set lo up") == 0
+        assert (
+            run(
+                *enter,
+                "sh",
+                "-ec",
+                f"ip address add 10.77.0.{number}/24 dev cable; ip link set cable up; ip link set lo up",
+            )
+            == 0
+        )
     return first, second
 
 
 def under_torchrun(hosts, start, **options):
     arguments = as_arguments("sft", **options)[1:]
     cluster = ["--nnodes=2", "--nproc-per-node=2", "--master-addr=10.77.0.1", "--master-port=29511"]
-    return [start([*enter, *TORCHRUN, *cluster, f"--node-rank={index}", *arguments]) for index, enter in enumerate(hosts)]
+    return [
+        start([*enter, *TORCHRUN, *cluster, f"--node-rank={index}", *arguments])
+        for index, enter in enumerate(hosts)
+    ]
 
 
 def test_two_hosts_run_a_job_through_torchrun(options, two_hosts, start, tmp_path):

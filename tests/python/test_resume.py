@@ -12,7 +12,16 @@ import pytest
 from safetensors.torch import save_file
 
 import onefold
-from helpers import as_arguments, final_bytes, metrics_of, rollouts_of, steps_recorded, wait_until, weights_of, write_rows
+from helpers import (
+    as_arguments,
+    final_bytes,
+    metrics_of,
+    rollouts_of,
+    steps_recorded,
+    wait_until,
+    weights_of,
+    write_rows,
+)
 
 SCHEDULE = {"lr": 1e-2, "lr_warmup_fraction": 0.3, "lr_decay_style": "cosine"}
 

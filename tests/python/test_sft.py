@@ -108,7 +108,10 @@ def test_full_training_follows_transformers(model_of, family, batching, rows, ru
         ("qwen3", {"target_modules": ["k_proj", "o_proj"], "layers_to_transform": [1]}),
         ("qwen3_moe", {"target_modules": ["q_proj", "o_proj"]}),
         ("qwen3_5_text", {"target_modules": "all-linear"}),
-        ("qwen3_5_moe_text", {"target_modules": ["in_proj_qkv", "in_proj_a", "shared_expert_gate", "q_proj"]}),
+        (
+            "qwen3_5_moe_text",
+            {"target_modules": ["in_proj_qkv", "in_proj_a", "shared_expert_gate", "q_proj"]},
+        ),
     ],
 )
 def test_lora_follows_peft(model_of, family, lora, rows, run, tmp_path):

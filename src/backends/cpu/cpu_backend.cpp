@@ -25,8 +25,15 @@ bool blas_is_slow() {
 #endif
 }
 
+// BLAS rounds a column by its place and by the number of rows, so equal routers would not tie, and a token
+// could go to one expert in decode and to another in training.
+Tensor router_logits_in_fp64(const Tensor& input, const Tensor& weight) {
+  return input.to(at::kDouble).mm(weight.to(at::kDouble).t()).to(at::kFloat);
+}
+
 Kernels choose_kernels(DType dtype) {
   Kernels kernels;
+  kernels.router_logits = {"fp64", router_logits_in_fp64};
   kernels.attention = {"tiled flash", tiled_attention};
   kernels.adamw = {"fused", fused_adamw};
   if (dtype == at::kFloat && simd_supported()) {

@@ -26,17 +26,25 @@ Evaluation::Evaluation(EvaluationOptions& options, const RolloutConfig& training
   config_.sampling.rule.temperature = options.temperature.value_or(training.sampling.rule.temperature);
   config_.sampling.rule.top_p = options.top_p.value_or(training.sampling.rule.top_p);
 
-  const std::vector<std::string> words = std::exchange(options.prompt_data, {});
+  std::tie(sets_, options.prompt_data) =
+      world.from_leader([&] { return read_sets(options.prompt_data, encoder, rules); });
+}
+
+std::pair<Evaluation::Sets, std::vector<std::string>> Evaluation::read_sets(
+    const std::vector<std::string>& words, const Encoder& encoder, const PromptRules& rules) {
+  Sets sets;
+  std::vector<std::string> resolved;
   for (size_t i = 0; i < words.size(); ++i) {
     const bool is_name = i + 1 < words.size() && words[i].find('/') == std::string::npos &&
                          words[i].find(".json") == std::string::npos &&
                          !fs::is_regular_file(path_of_spec(words[i]));
     const std::string name = is_name ? words[i++] : path_of_spec(words[i]).stem().string();
-    if (name.empty() || sets_.contains(name))
+    if (name.empty() || sets.contains(name))
       refuse("--eval-prompt-data {0} needs a name of its own; write NAME {0}", words[i]);
-    sets_[name] = world.from_leader([&] { return encode_prompts(read_rows({words[i]}), encoder, rules); });
-    options.prompt_data.insert(options.prompt_data.end(), {name, with_absolute_path(words[i])});
+    sets[name] = encode_prompts(read_rows({words[i]}), encoder, rules);
+    resolved.insert(resolved.end(), {name, with_absolute_path(words[i])});
   }
+  return {std::move(sets), resolved};
 }
 
 int64_t Evaluation::longest_prompt() const {

@@ -31,9 +31,14 @@ class Evaluation {
   Json run(const RolloutWorker& worker, int64_t weight_version) const;
 
  private:
+  using Sets = std::map<std::string, std::vector<Prompt>>;
+  static std::pair<Sets, std::vector<std::string>> read_sets(const std::vector<std::string>& words,
+                                                             const Encoder& encoder,
+                                                             const PromptRules& rules);
+
   RolloutConfig config_;
   RandomKey key_;
-  std::map<std::string, std::vector<Prompt>> sets_;
+  Sets sets_;
 };
 
 // "reward 0.4100, pass@1 0.4100"

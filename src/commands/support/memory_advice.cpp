@@ -64,6 +64,9 @@ std::string options_for(const Workload& found, const Workload& given) {
   if (layout != given.layout) {
     options.push_back(formatted("--tensor-model-parallel-size {} --pipeline-model-parallel-size {}",
                                 layout.tensor, layout.pipeline));
+    if (given.layout.first_stage_layers + given.layout.last_stage_layers > 0) {
+      options.emplace_back("--decoder-first-pipeline-num-layers 0 --decoder-last-pipeline-num-layers 0");
+    }
     if (found.spec.experts.count > 0)
       options.push_back(formatted("--expert-model-parallel-size {}", layout.expert));
   }
@@ -74,8 +77,10 @@ std::string options_for(const Workload& found, const Workload& given) {
   if (found.offloads_optimizer && !given.offloads_optimizer) options.emplace_back("--optimizer-cpu-offload");
   if (found.pass_tokens < given.pass_tokens)
     options.push_back(formatted("--max-tokens-per-gpu {}", found.pass_tokens));
-  if (options.empty() && found.sampling)
-    options.push_back(formatted("--kv-pool-tokens {}", found.sampling->pool_tokens));
+  if (found.sampling && given.sampling && given.sampling->is_sized_by_hand) {
+    options.push_back(formatted("--kv-pool-tokens {} --rollout-max-running {}", found.sampling->pool_tokens,
+                                found.sampling->sequences));
+  }
   return joined(options, " ");
 }
 
@@ -107,7 +112,7 @@ std::string memory_problem(const MemoryPlan& plan) {
 }
 
 void check_state_fits(const MemoryPlan& plan) {
-  const int64_t held = total_of(plan.usage().held);
+  const int64_t held = total_of(plan.usage().held) + plan.resharded_bytes();
   if (held <= plan.device().memory) return;
   refuse("the weights{} need {} a device, which has {}; {}",
          plan.workload().trains ? " and their training state" : "", byte_size(held),

@@ -80,6 +80,12 @@ Footprint MemoryPlan::footprint(const Layout& layout) const {
   return {workload_.spec, element_size_, layout.tensor};
 }
 
+int64_t MemoryPlan::copy_bytes(const Layout& layout) const {
+  if (layout == workload_.layout) return 0;
+  const int64_t weights = stages_under(layout).front().weights * element_size_;
+  return weights + (2 * std::min(weights, kBucketBytes));
+}
+
 Purposes MemoryPlan::held(const Stage& stage) const {
   const bool optimizer_is_here = !workload_.offloads_optimizer || device_.is_host();
   const bool has_masters = device_.dtype != at::kFloat || workload_.offloads_optimizer;
@@ -112,10 +118,7 @@ Purposes MemoryPlan::passes(size_t stage, int64_t tokens) const {
 Purposes MemoryPlan::sampling(const Workload::Sampling& sampling) const {
   const ModelSpec& spec = workload_.spec;
   const Footprint own = footprint(sampling.layout);
-  const int64_t copy =
-      sampling.layout == workload_.layout
-          ? 0
-          : (stages_under(sampling.layout).front().weights * element_size_) + (2 * kBucketBytes);
+
   // A layer's pages are gathered for a prefill and, without a paged kernel, a prompt's once for each answer.
   const int64_t gathered = device_.decodes_in_place ? 0 : sampling.answers_per_prompt;
   const int64_t attention_layers = std::max<int64_t>(1, spec.layers_with(Mixer::kAttention));
@@ -123,7 +126,7 @@ Purposes MemoryPlan::sampling(const Workload::Sampling& sampling) const {
   // A step holds three copies of one layer's states.
   const int64_t states = sampling.sequences * own.state_bytes_per_sequence();
   return {
-      {"resharded weights", copy},
+      {"resharded weights", copy_bytes(sampling.layout)},
       {"KV pool", pool + (pool / attention_layers * gathered)},
       {"recurrent states", states + (3 * states / std::max<int64_t>(1, spec.layers_with(Mixer::kDeltaNet)))},
       {"prefill and logits", (sampling.prefill_tokens * most_working_bytes(own, spec.layers)) +

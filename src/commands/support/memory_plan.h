@@ -33,6 +33,8 @@ class MemoryPlan {
     Purposes sampling;
   };
   Usage usage() const;
+  // Of the copy that a sampler with another layout needs.
+  int64_t resharded_bytes() const { return workload_.sampling ? copy_bytes(workload_.sampling->layout) : 0; }
 
   int64_t parameters() const { return parameters_; }
   int64_t trained_parameters() const { return trained_parameters_; }
@@ -53,6 +55,7 @@ class MemoryPlan {
 
   std::vector<Stage> stages_under(const Layout& layout) const;
   Footprint footprint(const Layout& layout) const;
+  int64_t copy_bytes(const Layout& layout) const;
   Purposes held(const Stage& stage) const;
   Purposes passes(size_t stage, int64_t tokens) const;
   Purposes sampling(const Workload::Sampling& sampling) const;

@@ -1,6 +1,7 @@
 #include "commands/support/model_source.h"
 
 #include "base/error.h"
+#include "base/hash.h"
 #include "base/log.h"
 
 namespace onefold {
@@ -64,6 +65,15 @@ Encoder ModelSource::make_encoder(const TextOptions& text) const {
   if (text.enable_thinking) config.template_variables["enable_thinking"] = *text.enable_thinking;
   return {pretrained_.has_tokenizer() ? host_.load_tokenizer(pretrained_.folder()) : nullptr,
           std::move(config)};
+}
+
+std::string ModelSource::fingerprint() const {
+  Checksum checksum;
+  checksum.add(pretrained_.config().dump());
+  if (!options_.random_init) checksum.add(pretrained_.open_weights().fingerprint());
+  if (adapter_)
+    checksum.add(adapter_config(adapter_->spec(), spec(), "").dump()).add(adapter_->files().fingerprint());
+  return checksum.hex();
 }
 
 WeightSource ModelSource::weights_for(const Decoder& model) {

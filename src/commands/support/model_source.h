@@ -46,6 +46,8 @@ class ModelSource {
   }
 
   Encoder make_encoder(const TextOptions& text) const;
+  // Of the config, the adapter and a sample of the weights, to tell whether two hosts have the same files.
+  std::string fingerprint() const;
 
   // An adapter of `model` starts from --adapter, or else from new values. If it has none, --adapter is
   // merged.

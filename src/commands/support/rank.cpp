@@ -31,7 +31,7 @@ World connect(Host& host) {
           }};
 }
 
-void check_same_options(const World& world, const Options& options) {
+void check_same_job(const World& world, const Options& options, const ModelSource& source) {
   const Json own = options.values_for_all_hosts();
   const Json leaders = world.from_leader([&] { return Json(own); });
   for (const auto& [name, value] : own.items()) {
@@ -39,15 +39,21 @@ void check_same_options(const World& world, const Options& options) {
     refuse("--{} is {} here and {} on rank 0; run the same command on every host", name, to_text(value),
            to_text(member(leaders, name)));
   }
+  const std::string files = source.fingerprint();
+  if (files != world.from_leader([&] { return std::string(files); })) {
+    refuse("--model or --adapter holds other files here than on rank 0; give every host the same ones");
+  }
   world.barrier();
 }
 
 }  // namespace
 
-Rank::Rank(DeviceOptions& settings, const ModelSpec& spec, const Options& options, Host& host)
-    : backend_(open_device(settings, spec, host)), world_(connect(host)), device_(backend().profile()) {
+Rank::Rank(DeviceOptions& settings, const ModelSource& source, const Options& options, Host& host)
+    : backend_(open_device(settings, source.spec(), host)),
+      world_(connect(host)),
+      device_(backend().profile()) {
   settings.dtype = dtype_name(backend().dtype());
-  check_same_options(world_, options);
+  if (world_.size() > 1) check_same_job(world_, options, source);
   device_.memory = -world_.max(-device_.memory);
   device_.runtime_bytes = world_.max(device_.runtime_bytes);
   note("device   {}, {}", backend().description(), settings.dtype);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "commands/support/device_options.h"
+#include "commands/support/model_source.h"
 #include "parallel/world.h"
 
 namespace onefold {
@@ -13,8 +14,9 @@ struct LaunchRequested : std::runtime_error {
 // This process as one of a job's ranks: its device, and its connections to the others.
 class Rank {
  public:
-  // `settings` are settled, but for `dtype`. Throws LaunchRequested, or refuses ranks whose options differ.
-  Rank(DeviceOptions& settings, const ModelSpec& spec, const Options& options, Host& host);
+  // `settings` are settled, but for `dtype`. Throws LaunchRequested, or refuses ranks whose options or
+  // model files differ.
+  Rank(DeviceOptions& settings, const ModelSource& source, const Options& options, Host& host);
 
   const World& world() const { return world_; }
   // The least memory of any rank, so that all choose the same sizes.

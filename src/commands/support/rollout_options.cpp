@@ -5,6 +5,12 @@
 
 namespace onefold {
 
+namespace {
+
+constexpr int64_t kUsualRunning = 256;
+
+}  // namespace
+
 void RolloutOptions::declare(Options& options) {
   options.section("Sampling");
   options
@@ -34,7 +40,10 @@ void RolloutOptions::declare(Options& options) {
   options.add("rollout-top-k", top_k, "Sample from this many of the likeliest words; 0 or -1 for all")
       .at_least(-1);
   options.add("ignore-eos", ignore_eos, "Always sample to the length limit");
-  options.add("rollout-max-running", max_running, "The most answers in one decode step").at_least(1);
+  options
+      .add("rollout-max-running", max_running,
+           "The most answers in one decode step (default: 256, if they fit)")
+      .at_least(1);
   options.add("rollout-prefill-tokens", prefill_tokens, "The most prompt tokens in one prefill step")
       .at_least(1);
   options.add("kv-pool-tokens", kv_pool_tokens, "The most tokens in the KV cache (default: chosen to fit)")
@@ -67,8 +76,10 @@ SchedulerLimits RolloutOptions::settle(MemoryPlan& memory, int64_t longest_promp
   const int64_t groups = ceil_div(batch_size, sizes.layout.data());
   const int64_t longest_sequence = sizes.longest_sequence = longest_prompt + longest_answers.max_new_tokens;
   sizes.prefill_tokens = std::min(prefill_tokens, groups * longest_prompt);
-  sizes.sequences = max_running;
-  const int64_t running = memory.fitting_sequences(sizes);
+  sizes.is_sized_by_hand = max_running || kv_pool_tokens;
+  sizes.sequences = kUsualRunning;
+  const int64_t running = max_running ? *max_running : memory.fitting_sequences(sizes);
+  max_running = running;
   sizes.sequences = std::min(running, groups * longest_answers.answers);
 
   const int64_t pool_tokens =

@@ -14,8 +14,8 @@ struct RolloutOptions {
                            const Rewards& rewards) const;
   // How a job of this layout samples. The sizes are left to settle().
   Workload::Sampling sampling(const ModelSpec& spec, const Layout& job) const;
-  // Settles `kv_pool_tokens`, and adds the sizes to the plan. Refuses a pool that cannot hold the longest
-  // sequence.
+  // Settles `kv_pool_tokens` and `max_running`, and adds the sizes to the plan. Refuses a pool that cannot
+  // hold the longest sequence.
   SchedulerLimits settle(MemoryPlan& memory, int64_t longest_prompt, const RolloutConfig& longest_answers);
 
   int64_t batch_size = 0;
@@ -28,7 +28,7 @@ struct RolloutOptions {
   double top_p = 1;
   int64_t top_k = 0;
   bool ignore_eos = false;
-  int64_t max_running = 256;
+  std::optional<int64_t> max_running;
   int64_t prefill_tokens = 2048;
   std::optional<int64_t> kv_pool_tokens;
   std::optional<int64_t> engine_ranks;

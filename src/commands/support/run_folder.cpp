@@ -18,6 +18,16 @@ bool holds_a_run(const fs::path& folder) {
                              [&](const char* name) { return fs::exists(folder / name); });
 }
 
+// NFS remembers that a name was missing until its folder is listed again.
+bool exists_by_now(const fs::path& path) {
+  fs::path folder;
+  for (const fs::path& part : fs::absolute(path).parent_path()) {
+    std::error_code ignored;
+    const fs::directory_iterator listing(folder /= part, ignored);
+  }
+  return fs::exists(path);
+}
+
 // Also drops a last line that a kill cut short.
 std::string metrics_up_to(const fs::path& path, int64_t last_step) {
   std::string kept;
@@ -97,7 +107,7 @@ void RunFolder::check_shared() const {
     return name;
   });
   const Stopwatch watch;
-  while (!fs::exists(path_ / mark) && watch.seconds() < kSecondsToAppear) {
+  while (!exists_by_now(path_ / mark) && watch.seconds() < kSecondsToAppear) {
     mark_progress();
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
   }
@@ -152,6 +162,8 @@ void RunFolder::prepare(const Json& option_values, int64_t steps_done, int64_t s
 
   Json config{{kConfigVersionKey, kConfigVersion}};
   config.update(option_values);
+  // Every host may rerun the file.
+  config.erase("node_rank");
   write_file_atomically(path_ / kConfigFile, host_.to_yaml(config));
   write_file_atomically(path_ / kMetricsFile, metrics_up_to(path_ / kMetricsFile, steps_recorded));
   metrics_ = std::make_unique<File>(path_ / kMetricsFile, File::Mode::kAppend);

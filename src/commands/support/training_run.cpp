@@ -192,6 +192,7 @@ std::optional<RunProgress::Best> TrainingRun::improvement() const {
 
 // Weights that have diverged may still be finite, so they must also train on tokens that they once could.
 bool TrainingRun::weights_are_sound() const {
+  const DeferredStop also_after_a_signal;
   // The extremes show a NaN too, and need no copy of the tensor.
   const auto is_finite = [](const Parameter* parameter) {
     return std::isfinite(parameter->weight.value.max().item<double>() -
