@@ -1,4 +1,7 @@
-"""Runs clang-tidy on every source of a build, but for those that passed before with the same inputs."""
+"""Runs clang-tidy on every source of a build, but for those that passed before with the same inputs.
+
+Nearly all its time goes into LibTorch's headers, so a folder's sources are checked as one unit.
+"""
 
 import hashlib
 import json
@@ -6,6 +9,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
@@ -24,33 +28,53 @@ def with_own_headers(source: Path, found: set[Path]) -> set[Path]:
     return found
 
 
-def passes(source: Path, command: str) -> bool:
+def run_on(sources: list[Path], command: str) -> subprocess.CompletedProcess[str]:
     # GCC's precompiled header means nothing to clang.
-    flags = re.findall(r"(?<= )(?:-[DI]\S+|-isystem \S+|-std=\S+)", command)
-    inputs = sorted(with_own_headers(source, {ROOT / ".clang-tidy", *source.parent.glob(".clang-tidy")}))
-    key = [version("clang-tidy"), version("torch"), *(path.read_text() for path in inputs)]
+    flags = " ".join(re.findall(r"(?<= )(?:-[DI]\S+|-isystem \S+|-std=\S+)", command)).split()
+    # Beside the sources, where their configuration applies.
+    with tempfile.NamedTemporaryFile("w", dir=sources[0].parent, prefix=".unit-", suffix=".cc") as unit:
+        unit.writelines(
+            f'#include "{source}"  // NOLINT(bugprone-suspicious-include)\n' for source in sources
+        )
+        unit.flush()
+        arguments = [str(CLANG_TIDY), "--quiet", unit.name, "--", *flags]
+        return subprocess.run(arguments, capture_output=True, text=True, timeout=900)
+
+
+def passes(sources: list[Path], command: str) -> bool:
+    inputs = {ROOT / ".clang-tidy", *sources[0].parent.glob(".clang-tidy")}
+    for source in sources:
+        with_own_headers(source, inputs)
+    key = [version("clang-tidy"), version("torch"), *(path.read_text() for path in sorted(inputs))]
     stamp = CACHE / hashlib.sha256(json.dumps(key).encode()).hexdigest()
     if stamp.exists():
         return True
-    arguments = [str(CLANG_TIDY), "--quiet", str(source), "--", *" ".join(flags).split()]
-    result = subprocess.run(arguments, capture_output=True, text=True, timeout=900)
-    if result.returncode == 0:
-        stamp.touch()
-    else:
+    result = run_on(sources, command)
+    is_clean = result.returncode == 0
+    # Two files may well use one private name, and then they do not compile together.
+    if len(sources) > 1 and "clang-diagnostic-error" in result.stdout:
+        halves = [
+            passes(half, command) for half in (sources[: len(sources) // 2], sources[len(sources) // 2 :])
+        ]
+        is_clean = all(halves)
+    elif not is_clean:
         print(result.stdout or result.stderr, flush=True)
-    return result.returncode == 0
+    if is_clean:
+        stamp.touch()
+    return is_clean
 
 
 def main() -> int:
     entries = json.loads((Path(sys.argv[1]) / "compile_commands.json").read_text())
     commands = {Path(entry["file"]): entry["command"] for entry in entries}
-    sources = [
-        path for path in commands if path.is_relative_to(ROOT / "src") or path.is_relative_to(ROOT / "tests")
-    ]
+    folders: dict[Path, list[Path]] = {}
+    for path in sorted(commands):
+        if path.is_relative_to(ROOT / "src") or path.is_relative_to(ROOT / "tests"):
+            folders.setdefault(path.parent, []).append(path)
     CACHE.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(os.cpu_count()) as threads:
-        results = list(threads.map(lambda source: passes(source, commands[source]), sources))
-    print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")
+        results = list(threads.map(lambda sources: passes(sources, commands[sources[0]]), folders.values()))
+    print(f"clang-tidy: {sum(results)} of {len(results)} folders are clean")
     return 0 if all(results) else 1
 
 

@@ -90,6 +90,8 @@ Workload GrpoOptions::settle(const Options& options, const ModelSource& source) 
   Workload workload = training.settle(options, source);
   // With LoRA the reference is the same weights without the adapter.
   workload.copies_reference = loss.kl_coefficient != 0 && !workload.lora;
+  workload.longest_answer = rollout.max_response_length;
+  workload.answers_per_prompt = rollout.answers;
   workload.sampling = rollout.sampling(workload.spec, workload.layout);
   return workload;
 }

@@ -36,7 +36,7 @@ int64_t Footprint::kept_bytes(const LayerSpec& layer) const {
     divided += ((2 * delta_channels(spec_)) + (3 * delta_values(spec_))) * element_size_;
   } else {
     const int64_t keys = own_kv_heads() * tensor_ * spec_.head_size;
-    divided += ((spec_.gated_attention ? 5 : 2) * query_width(spec_) + (2 * keys)) * element_size_;
+    divided += (((spec_.gated_attention ? 5 : 2) * query_width(spec_)) + (2 * keys)) * element_size_;
     if (spec_.query_key_norm) divided += (query_width(spec_) + keys) * norm;
   }
   return gathered + (divided / tensor_);

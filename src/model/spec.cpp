@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <limits>
 #include <numbers>
+#include <utility>
 
 #include "base/error.h"
 
@@ -150,7 +150,7 @@ ExpertsSpec read_experts(const Json& config, const Family& family) {
   if (sizes.per_token > sizes.count) {
     refuse(R"("num_experts_per_tok" is {}; it cannot exceed the {} experts)", sizes.per_token, sizes.count);
   }
-  if (sizes.count > std::numeric_limits<uint16_t>::max())
+  if (!std::in_range<uint16_t>(sizes.count))
     refuse("{} experts are too many; the limit is 65535", sizes.count);
   return sizes;
 }

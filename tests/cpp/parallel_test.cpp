@@ -114,7 +114,7 @@ class ParallelTest : public CpuTest {
                          [](const fs::path&) { return Json::object(); });
       own.weights = gather(model);
       own.logprobs = score_samples(model, job.steps[0], job.config.limit).logprobs;
-      if (world.leads()) outcome = own;
+      if (world.leads()) outcome = std::move(own);
     });
     return outcome;
   }

@@ -41,7 +41,10 @@ def test_only_assistant_turns_and_their_end_are_trained(inspect, model_of, famil
     ]
     (row,) = inspect({"messages": messages}, model=model)
     end = load_tokenizer(model).eos_token
-    opening = "<think>\n\n</think>\n\n" if family == "qwen3" else ""
+    # What the template adds to the last turn, beyond its generation prompt.
+    opening = {"qwen3": "<think>\n\n</think>\n\n", "qwen3_5_think": "\n\n</think>\n\n"}.get(
+        FAMILIES[family][0], ""
+    )
     assert row["input_ids"] == reference_ids(model, messages)
     assert trained_spans(model, row) == [f"Grüße 🙂{end}", f"{opening}the end{end}"]
 

@@ -70,7 +70,7 @@ def test_the_35b_fits_64_gib_devices(large):
     assert plan["ray_resources"] == {"NPU": 16}
     assert [plan["roles"][1][key] for key in ("resharded", "tensor", "expert", "pipeline")] == [True, 4, 8, 1]
     assert plan["memory"]["sampling"]["resharded weights"] == pytest.approx(
-        2 * plan["parameters"] / 8, rel=0.05
+        2 * (32.2e9 / 8 + 2.45e9 / 4), rel=0.02
     )
 
 

@@ -35,7 +35,7 @@ TRAINING = {
     "min_lr": 1e-3,
     "lr_warmup_fraction": 0.4,
     "weight_decay": 0.3,
-    "adam_eps": 1e-4,
+    "adam_eps": 1e-3,
     "clip_grad": 0.7,
 }
 BATCHES = [ROWS[:3], ROWS[3:6], ROWS[6:], ROWS[:3], ROWS[3:6]]
@@ -56,7 +56,7 @@ def assert_follows(run, model):
         {"params": [p for p in trained if (p.ndim > 1) == on], "weight_decay": 0.3 * on}
         for on in (True, False)
     ]
-    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-4)
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-3)
     for metrics, batch, rate in zip(metrics_of(run), BATCHES, RATES, strict=True):
         loss = mean_loss(model, batch)
         loss.backward()

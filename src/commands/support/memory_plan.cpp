@@ -19,6 +19,22 @@ Decoder outline_of(const Workload& workload, const Layout& layout) {
                           layout);
 }
 
+// What a pass over so many tokens of samples comes to.
+struct PassRows {
+  int64_t computed;
+  int64_t scored;
+};
+
+PassRows rows_of(const Workload& workload, int64_t tokens) {
+  if (workload.longest_answer == 0 || workload.longest_sample == 0) return {tokens, tokens};
+  const int64_t samples = std::max<int64_t>(1, tokens / workload.longest_sample);
+  const int64_t prompt = workload.longest_sample - workload.longest_answer;
+  const bool shares_prompts =
+      workload.spec.layers_with(Mixer::kDeltaNet) == 0 && (!workload.lora || workload.lora->dropout == 0);
+  const int64_t repeated = shares_prompts ? samples - ceil_div(samples, workload.answers_per_prompt) : 0;
+  return {tokens - (repeated * prompt), tokens - (samples * prompt)};
+}
+
 int64_t most_working_bytes(const Footprint& footprint, const std::vector<LayerSpec>& layers) {
   int64_t most = 0;
   for (const LayerSpec& layer : layers) most = std::max(most, footprint.working_bytes(layer));
@@ -109,9 +125,13 @@ Purposes MemoryPlan::passes(size_t stage, int64_t tokens) const {
   const int64_t buckets =
       std::min(holdings.summed_shards,
                holdings.largest_summed_shard + ((kBucketsInFlight - 1) * kGradientBucketValues));
+  const auto [computed, scored] = rows_of(workload_, tokens);
+  // Each answer has its own copy of a shared prompt's keys and values.
+  const int64_t copied_keys = workload_.recomputes ? 0 : (tokens - computed) * own.kv_bytes_per_token();
   return {{"activations",
-           tokens * ((in_flight * kept) + (layers_at_work * most_working_bytes(own, holdings.layers)))},
-          {"logits", stage + 1 == stages_.size() ? own.head_bytes(tokens) : 0},
+           copied_keys + (computed * ((in_flight * kept) +
+                                      (layers_at_work * most_working_bytes(own, holdings.layers))))},
+          {"logits", stage + 1 == stages_.size() ? own.head_bytes(scored) : 0},
           {"gradient buckets", buckets * kFp32 * (device_.is_host() ? 2 : 1)}};
 }
 

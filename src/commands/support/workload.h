@@ -27,6 +27,9 @@ struct Workload {
   bool copies_reference = false;
   int64_t pass_tokens = 0;  // the most in a micro-batch
   int64_t longest_sample = 0;
+  // In GRPO, a sample is a prompt and one of its answers, and only that is scored.
+  int64_t longest_answer = 0;
+  int64_t answers_per_prompt = 1;
   std::optional<Sampling> sampling;
 };
 
