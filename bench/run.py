@@ -14,9 +14,13 @@ from pathlib import Path
 
 import torch
 
+import asynchronous
 from workloads import WORKLOADS
 
 PEERS = {"sft": "transformers", "lora": "transformers + PEFT", "generate": "transformers", "grpo": "TRL"}
+
+
+ROWS = [*WORKLOADS, *asynchronous.ROWS]
 
 
 def measure_here(name: str, side: str) -> dict[str, float]:
@@ -49,25 +53,23 @@ def describe_machine() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "rows", nargs="*", help=f"any of {', '.join(WORKLOADS)} (default: all that can run here)"
-    )
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)} (default: all that can run here)")
     parser.add_argument("--side", choices=["ours", "peers"], help="measure one side of one row, as JSON")
     args = parser.parse_args()
-    if unknown := set(args.rows) - set(WORKLOADS):
-        parser.error(f"there is no row {min(unknown)}; use any of {', '.join(WORKLOADS)}")
+    own_rows = [name for name in args.rows or asynchronous.ROWS if name in asynchronous.ROWS]
+    if unknown := set(args.rows) - set(ROWS):
+        parser.error(f"there is no row {min(unknown)}; use any of {', '.join(ROWS)}")
     if args.side:
         print(json.dumps(measure_here(args.rows[0], args.side)))
         return
 
     runnable = [name for name, row in WORKLOADS.items() if row.device == "cpu" or torch.cuda.is_available()]
     print(describe_machine(), end="\n\n")
-    print(
-        "| | Workload | Onefold, tokens/s | Peer | Peer, tokens/s | Ratio | Peak GiB, ours / peer |\n"
-        + "|---" * 7
-        + "|"
-    )
-    for name in args.rows or runnable:
+    peer_rows = [name for name in args.rows or runnable if name in WORKLOADS]
+    if peer_rows:
+        print("| | Workload | Onefold, tokens/s | Peer | Peer, tokens/s | Ratio | Peak GiB, ours / peer |")
+        print("|---" * 7 + "|")
+    for name in peer_rows:
         ours, peer = measure(name, "ours"), measure(name, "peers")
         print(
             f"| {name} | {WORKLOADS[name].title} | {ours['tokens_per_s']:.1f} | {PEERS[WORKLOADS[name].job]} "
@@ -75,6 +77,8 @@ def main() -> None:
             f"| {ours['peak_gib']:.1f} / {peer['peak_gib']:.1f} |",
             flush=True,
         )
+    for name in own_rows:
+        print(f"\n{name}: {asynchronous.ROWS[name]()}", flush=True)
 
 
 if __name__ == "__main__":

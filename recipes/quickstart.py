@@ -17,7 +17,13 @@ SYSTEM = 'Solve it. End with "Answer:" and the number.'
 
 
 def post_train(
-    recipe: Path, folder: Path, model: str | Path, seed: int, system: str, random_init: bool
+    recipe: Path,
+    folder: Path,
+    model: str | Path,
+    seed: int,
+    system: str,
+    random_init: bool,
+    **grpo_options: Any,
 ) -> list[float]:
     """Returns the accuracy before, after SFT and after GRPO. Run again, it resumes."""
     common: dict[str, Any] = {"seed": seed, "system": system}
@@ -57,6 +63,7 @@ def post_train(
         output_dir=folder / "grpo",
         resume=(folder / "grpo").exists(),
         **common,
+        **grpo_options,
     )["final"]
     return [before, after_sft, accuracy("after GRPO", model=improved)]
 
@@ -68,14 +75,16 @@ def run_smollm2(folder: Path, seed: int) -> list[float]:
     return post_train(RECIPES / "smollm2", folder, SMOLLM2, seed, SYSTEM, random_init=False)
 
 
-def run_tiny(folder: Path, seed: int) -> list[float]:
+def run_tiny(folder: Path, seed: int, **grpo_options: Any) -> list[float]:
     arithmetic.write_data(
         folder / "data", demonstrations=1500, prompts=2400, held_out=400, largest=6, seed=seed
     )
     config = json.loads((RECIPES / "tiny/config.json").read_text())
     config["vocab_size"] = arithmetic.write_tokenizer(folder / "model", largest=6)
     (folder / "model/config.json").write_text(json.dumps(config))
-    return post_train(RECIPES / "tiny", folder, folder / "model", seed, system="", random_init=True)
+    return post_train(
+        RECIPES / "tiny", folder, folder / "model", seed, system="", random_init=True, **grpo_options
+    )
 
 
 def smollm2_is_available() -> bool:

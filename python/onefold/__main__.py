@@ -30,7 +30,7 @@ def _run(place: Place | None) -> None:
         if place and place.rank_on_host > 0 and not host.has_joined:
             time.sleep(_SECONDS_TO_BE_ENDED)
         raise
-    if place and place.exchange and place.rank_on_host == 0 and host.results is not None:
+    if place and place.exchange and (place.rank == 0 or place.rank_on_host == 0) and host.results is not None:
         (place.exchange / RESULTS_FILE).write_text(json.dumps(host.results))
     sys.stdout.flush()
 

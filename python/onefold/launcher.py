@@ -1,17 +1,14 @@
-"""Starts this host's ranks through torch elastic, and stays until they have all ended."""
+"""Starts a job's ranks: this host's through torch elastic, or all of them on a Ray cluster."""
 
-import contextlib
 import json
 import os
 import pickle
-import signal
 import socket
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -21,16 +18,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
-from onefold.board import TICK_SECONDS, Board, Countdown, Ending, Poller
-from onefold.errors import FailedError, Interrupted, OnefoldError, RefusedError
+from onefold.board import TICK_SECONDS
+from onefold.errors import RefusedError
 from onefold.groups import is_loopback
-from onefold.place import EXCHANGE_VARIABLE, FUNCTIONS_FILE, RESULTS_FILE
-from onefold.rank import SHORTEST_SECONDS_TO_JOIN, job_store
-
-# A file in the working directory must not stand in for a module that the rank needs.
-_RANK_PROGRAM = "import sys; del sys.path[0]; from onefold.__main__ import main; sys.exit(main())"
-# After the job has ended: for the ranks to leave by themselves, and for the other hosts to hear of it.
-_GRACE_SECONDS = 5
+from onefold.place import EXCHANGE_VARIABLE, FUNCTIONS_FILE, RANK_PROGRAM, RESULTS_FILE, Place
+from onefold.rank import SHORTEST_SECONDS_TO_JOIN
+from onefold.ray_ranks import RayRanks, RayRequest, connected
+from onefold.supervisor import Limits, Supervisor
 
 
 @dataclass(frozen=True)
@@ -38,33 +32,61 @@ class Cluster:
     ranks_per_host: int
     hosts: int
     seconds: float
+    restarts: int
     host_index: int = 0
     address: str = "127.0.0.1"
     port: int = 0  # any
+    ray: dict[str, Any] | None = None
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.hosts * self.ranks_per_host, self.seconds, self.restarts)
 
 
 def launch(
     cluster: Cluster, arguments: list[str], functions: Mapping[str, Callable[..., Any]] | None
 ) -> list[Any]:
     """With `functions`, the call comes from Python, and the results are returned instead of printed."""
-    store = _serve(cluster) if cluster.host_index == 0 else _reach(cluster)
-    with tempfile.TemporaryDirectory(prefix="onefold-") as folder:
-        exchange = Path(folder)
-        if functions is not None:
-            _pass_on(functions, exchange / FUNCTIONS_FILE)
-        _Supervisor(cluster, Board(job_store(store))).run(
-            arguments, _environments(cluster, store.port, exchange)
-        )
-        return [] if functions is None else list(json.loads((exchange / RESULTS_FILE).read_bytes()))
+    packed = None if functions is None else _packed(functions)
+    results = (_launch_on_ray if cluster.ray else _launch_here)(cluster, arguments, packed)
+    return list(json.loads(results)) if results else []
 
 
-def _pass_on(functions: Mapping[str, Callable[..., Any]], path: Path) -> None:
+def _packed(functions: Mapping[str, Callable[..., Any]]) -> bytes:
     try:
-        path.write_bytes(pickle.dumps((sys.path, cloudpickle.dumps(functions))))
+        return pickle.dumps((sys.path, cloudpickle.dumps(functions)))
     except (TypeError, pickle.PicklingError) as error:
         raise RefusedError(
             f"cannot send the reward to the ranks: {error}; put it in a file, and pass FILE.py:FUNCTION"
         ) from None
+
+
+def _launch_on_ray(cluster: Cluster, arguments: list[str], functions: bytes | None) -> bytes | None:
+    request = RayRequest(**cluster.ray or {})
+    with connected(request, torch.cuda.device_count()) as ray:
+        ranks = RayRanks(ray, request, arguments, functions)
+        address = ranks.reachable_address()
+        store = _serve(replace(cluster, address=address))
+        ranks.store_address = (address, store.port)
+        Supervisor(ranks, store, cluster.limits).run()
+        return ranks.results
+
+
+def _launch_here(cluster: Cluster, arguments: list[str], functions: bytes | None) -> bytes | None:
+    store = _serve(cluster) if cluster.host_index == 0 else _reach(cluster)
+    with tempfile.TemporaryDirectory(prefix="onefold-") as folder:
+        exchange = Path(folder)
+        if functions is not None:
+            (exchange / FUNCTIONS_FILE).write_bytes(functions)
+        try:
+            Supervisor(
+                _LocalRanks(replace(cluster, port=store.port), arguments, exchange), store, cluster.limits
+            ).run()
+        finally:
+            # Host 0 serves the store, from which the others learn how the job ended.
+            if cluster.host_index == 0 and cluster.hosts > 1:
+                time.sleep(5 * TICK_SECONDS)
+        return None if functions is None else (exchange / RESULTS_FILE).read_bytes()
 
 
 def _serve(cluster: Cluster) -> Any:
@@ -100,7 +122,7 @@ def _reach(cluster: Cluster) -> Any:
     deadline = time.monotonic() + seconds
     while True:
         try:
-            socket.create_connection((cluster.address, cluster.port), timeout=_GRACE_SECONDS).close()
+            socket.create_connection((cluster.address, cluster.port), timeout=5).close()
             return dist.TCPStore(cluster.address, cluster.port, timeout=timedelta(seconds=seconds))
         except (OSError, RuntimeError) as error:
             if time.monotonic() > deadline:
@@ -111,133 +133,40 @@ def _reach(cluster: Cluster) -> Any:
         time.sleep(TICK_SECONDS)
 
 
-def _environments(cluster: Cluster, port: int, exchange: Path) -> dict[int, dict[str, str]]:
-    defaults = {
-        "OMP_NUM_THREADS": max(1, torch.get_num_threads() // cluster.ranks_per_host),
-        "TORCH_CPP_LOG_LEVEL": "ERROR",
-    }
-    shared = {name: value for name, value in defaults.items() if name not in os.environ} | {
-        "WORLD_SIZE": cluster.hosts * cluster.ranks_per_host,
-        "LOCAL_WORLD_SIZE": cluster.ranks_per_host,
-        "GROUP_WORLD_SIZE": cluster.hosts,
-        "GROUP_RANK": cluster.host_index,
-        "MASTER_ADDR": cluster.address,
-        "MASTER_PORT": port,
-        "TORCHELASTIC_USE_AGENT_STORE": True,
-        "TORCHELASTIC_RESTART_COUNT": 0,
-        EXCHANGE_VARIABLE: exchange,
-    }
-    first = cluster.host_index * cluster.ranks_per_host
-    return {
-        index: {
-            name: str(value)
-            for name, value in (shared | {"RANK": first + index, "LOCAL_RANK": index}).items()
-        }
-        for index in range(cluster.ranks_per_host)
-    }
-
-
-class _Supervisor:
-    def __init__(self, cluster: Cluster, board: Board) -> None:
+class _LocalRanks:
+    def __init__(self, cluster: Cluster, arguments: list[str], exchange: Path) -> None:
         self._cluster = cluster
-        self._board = board
-        self._processes: dict[int, Any] = {}  # by rank
-        self._signals: list[int] = []
-        self._all_have_finished = False
+        self._arguments = ("-c", RANK_PROGRAM, *arguments)
+        self._exchange = exchange
+        self._first = cluster.host_index * cluster.ranks_per_host
+        self._context: Any = None
 
-    def run(self, arguments: list[str], environments: dict[int, dict[str, str]]) -> None:
-        with self._keeping_handlers() as take_signals:
-            context = start_processes(
-                "onefold",
-                sys.executable,
-                dict.fromkeys(environments, ("-c", _RANK_PROGRAM, *arguments)),
-                environments,
-                DefaultLogsSpecs(os.devnull),
-            )
-            self._processes = {
-                int(environments[index]["RANK"]): handler.proc
-                for index, handler in context.subprocess_handlers.items()
-            }
-            try:
-                take_signals()
-                ending = self._await_ending()
-            finally:
-                for process in self._processes.values():
-                    process.kill()
-                    process.wait(timeout=self._cluster.seconds + _GRACE_SECONDS)
-                context.close()
-        self._await_other_hosts()
-        if isinstance(ending, OnefoldError):
-            ending.is_shown_elsewhere = False
-        if ending is not None:
-            raise ending
-
-    @contextlib.contextmanager
-    def _keeping_handlers(self) -> Iterator[Callable[[], None]]:
-        """torch elastic installs handlers for good, which would kill a rank that takes over 30 s to save."""
-        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-        is_main = threading.current_thread() is threading.main_thread()
-        outer = {number: signal.getsignal(number) for number in numbers if is_main}
-
-        def install(ours: tuple[int, ...]) -> None:
-            for number, handler in outer.items():
-                signal.signal(number, self._on_signal if number in ours else handler or signal.SIG_DFL)
-
-        try:
-            yield lambda: install(numbers[:2])
-        finally:
-            install(())
-
-    def _on_signal(self, number: int, _frame: object) -> None:
-        if number == signal.SIGINT:
-            if number in self._signals:
-                raise Interrupted(number)
-            os.write(2, b"\nstopping; press Ctrl-C again to quit at once, without saving\n")
-        self._signals.append(number)
-
-    def _await_ending(self) -> Ending | None:
-        poller = Poller(self._poll, self._cluster.seconds)
-        grace = Countdown(_GRACE_SECONDS)
-        try:
-            while any(process.poll() != 0 for process in self._processes.values()):
-                ending = poller.ending()
-                if ending is None:
-                    grace.restart()
-                elif grace.expired() or all(
-                    process.poll() is not None for process in self._processes.values()
-                ):
-                    # Once every rank has done its work, host 0 may leave before our ranks have.
-                    return None if self._all_have_finished else ending
-                time.sleep(TICK_SECONDS / 10)
-            return None
-        finally:
-            poller.close()
-
-    def _poll(self) -> Ending | None:
-        if self._signals:
-            self._board.request_stop(self._signals[0])
-        self._all_have_finished = (
-            self._board.store.add("finished", 0) == self._cluster.hosts * self._cluster.ranks_per_host
+    def start(self, attempt: int) -> None:
+        cluster = self._cluster
+        threads = os.environ.get(
+            "OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // cluster.ranks_per_host))
         )
-        # A rank that reports an error does so before it exits, and then this claim comes second.
-        for rank, process in self._processes.items():
-            if status := process.poll():
-                return self._board.claim(self._ending_of(rank, status))
-        return self._board.first_error()
+        environments = {}
+        for index in range(cluster.ranks_per_host):
+            place = Place(self._first + index, cluster.limits.ranks, index, cluster.ranks_per_host, None)
+            environments[index] = place.as_variables(cluster.hosts, cluster.address, cluster.port, attempt)
+            environments[index] |= {EXCHANGE_VARIABLE: str(self._exchange), "OMP_NUM_THREADS": threads}
+        arguments = dict.fromkeys(environments, self._arguments)
+        self._context = start_processes(
+            "onefold", sys.executable, arguments, environments, DefaultLogsSpecs(os.devnull)
+        )
 
-    def _ending_of(self, rank: int, status: int) -> Ending:
-        if self._signals and status > 128:
-            return Interrupted(self._signals[0])
-        if status == RefusedError.exit_status:
-            return RefusedError(
-                f"rank {rank} refused the job before it joined the others; its reason is above"
-            )
-        if status > 0:
-            return FailedError(f"rank {rank} exited with status {status}")
-        hint = "; if nobody did that, its host ran out of memory" if status == -signal.SIGKILL else ""
-        return FailedError(f"rank {rank} was killed by {signal.Signals(-status).name}{hint}")
+    def statuses(self) -> dict[int, int | None]:
+        return {
+            self._first + index: handler.proc.poll()
+            for index, handler in self._context.subprocess_handlers.items()
+        }
 
-    def _await_other_hosts(self) -> None:
-        """Host 0 serves the store, from which the others learn how the job ended."""
-        if self._cluster.host_index == 0 and self._cluster.hosts > 1:
-            time.sleep(5 * TICK_SECONDS)
+    def kill(self) -> None:
+        context, self._context = self._context, None
+        if context is None:
+            return
+        for handler in context.subprocess_handlers.values():
+            handler.proc.kill()
+            handler.proc.wait(timeout=max(self._cluster.seconds, SHORTEST_SECONDS_TO_JOIN))
+        context.close()

@@ -5,6 +5,7 @@
 #include "commands/support/memory_advice.h"
 #include "commands/support/rank.h"
 #include "commands/support/row_output.h"
+#include "rl/rollout_worker.h"
 
 namespace onefold {
 namespace {
@@ -64,7 +65,7 @@ void run_generate(const Arguments& arguments, Host& host) {
 
   std::vector<AnswerGroup> groups;
   const int64_t all_answers = std::ssize(prompts) * config.answers;
-  const RolloutWorker worker(
+  RolloutWorker worker(
       *model, model->mesh(), encoder, rewards, limits, [&](int64_t done, int64_t /*of_batch*/) {
         host.progress("sample", (std::ssize(groups) * config.answers) + done, all_answers, "");
       });
@@ -77,7 +78,7 @@ void run_generate(const Arguments& arguments, Host& host) {
     const auto batch =
         std::span(draws).subspan(groups.size(), std::min(batch_size, std::ssize(draws) - std::ssize(groups)));
     Rollout rollout = worker.run(batch, config, /*weight_version=*/0);
-    tally.add(rollout.tally);
+    tally.add(rollout.tally());
     for (AnswerGroup& group : rollout.groups) {
       for (const Trajectory& trajectory : group) {
         output.write(sample_line(trajectory, prompts[groups.size()]));

@@ -1,157 +1,167 @@
+#include "base/stop_signal.h"
 #include "commands/commands.h"
-#include "commands/grpo_options.h"
+#include "commands/grpo_job.h"
+#include "commands/support/memory_advice.h"
 #include "commands/support/rank.h"
-#include "commands/support/training_run.h"
+#include "rl/engine_server.h"
+#include "rl/remote_sampler.h"
+#include "rl/rollout_worker.h"
 
 namespace onefold {
 namespace {
 
-constexpr int64_t kGroupsSavedByDefault = 4;
-constexpr int64_t kFlatRoundsThatWarn = 3;
+constexpr size_t kProbeTokens = 32;
 
-// Colocated GRPO: one set of weights samples a round, then trains on it.
-class GrpoJob final : public Job {
- public:
-  struct Parts {
-    TrainingRun& run;
-    const RunFolder& folder;
-    const RolloutWorker& worker;
-    Collector& collector;
-    const Evaluation& evaluation;
-    const Decoder* reference;  // null without a KL term
-  };
-
-  GrpoJob(const GrpoOptions& settings, const Parts& parts) : settings_(settings), parts_(parts) {}
-
-  Json step(int64_t number) override {
-    const int64_t index = (number - 1) % settings_.steps_per_round();
-    const double rollout_seconds = round_ ? 0 : start_round(version_ + 1);
-    const Round::Step step = round_->step(index);
-
-    Json metrics;
-    if (step.samples.empty()) {
-      metrics = parts_.run.skip("each of its samples was cut off or has no reward");
-    } else {
-      PolicyObjective objective(step.experiences, settings_.loss);
-      metrics = parts_.run.optimize(step.samples, objective);
-      metrics.update(objective.metrics(parts_.run.model().mesh()));
-    }
-    metrics.update(round_->metrics());
-    metrics["perf/rollout_time"] = rollout_seconds;
-    metrics["perf/wait_time_ratio"] =
-        ratio(rollout_seconds, rollout_seconds + member_or(metrics, "perf/train_time", 0.0));
-
-    if (index + 1 == settings_.steps_per_round()) {
-      round_.reset();
-      ++version_;
-    }
-    return metrics;
-  }
-
-  Json evaluate() override { return parts_.evaluation.run(parts_.worker, version_); }
-
-  void before_first_step() override {
-    if (!settings_.evaluation.skip_before_training) evaluate();
-  }
-
-  Json state() const override {
-    return {{"version", version_},
-            {"next_draw", next_draw_},
-            {"terms", round_terms()},
-            {"round", round_ ? round_->to_json() : Json()}};
-  }
-
-  void restore(const Json& state) override {
-    version_ = state.at("version");
-    next_draw_ = state.at("next_draw");
-    if (state.at("round").is_null()) return;
-    if (state.at("terms") != round_terms()) {
-      refuse(
-          "--resume: the run stopped within a round that was measured with {}; restore those options until "
-          "it ends, after step {}",
-          to_text(state["terms"]), (version_ + 1) * settings_.steps_per_round());
-    }
-    round_ = std::make_unique<Round>(Round::from_json(state["round"], settings_.round_rules()));
-  }
-
- private:
-  // What a round's old and reference log-probs depend on.
-  Json round_terms() const {
-    return {{"rollout_temperature", settings_.loss.temperature},
-            {"mask_truncated", settings_.mask_truncated},
-            {"with_kl", parts_.reference != nullptr}};
-  }
-
-  // Changes the job's state only once nothing can interrupt it any more. Returns the seconds spent sampling.
-  double start_round(int64_t number) {
-    const Stopwatch watch;
-    Collected collected = parts_.collector.collect(number, next_draw_);
-    const double seconds = watch.seconds();
-    if (parts_.folder.world().leads()) save_rollouts(number, collected.groups);
-    warn_if_flat(collected.metrics);
-
-    std::vector<Trajectory> trajectories;
-    for (AnswerGroup& group : collected.groups) std::ranges::move(group, std::back_inserter(trajectories));
-    auto round = std::make_unique<Round>(std::move(trajectories), collected.metrics, settings_.round_rules());
-    round->measure_old_logprobs(parts_.run.model(), parts_.run.limit(), settings_.loss.temperature);
-    if (parts_.reference != nullptr)
-      round->measure_reference_logprobs(*parts_.reference, parts_.run.limit(), settings_.loss.temperature);
-    round_ = std::move(round);
-    next_draw_ = collected.next_draw;
-    return seconds;
-  }
-
-  void save_rollouts(int64_t round, std::span<const AnswerGroup> groups) const {
-    std::string lines;
-    for (const AnswerGroup& group : groups.first(
-             settings_.save_rollouts ? groups.size() : std::min(std::ssize(groups), kGroupsSavedByDefault))) {
-      for (const Trajectory& trajectory : group) {
-        Json line = sample_line_with_row(trajectory, parts_.collector.prompt_of(trajectory.group));
-        line["advantage"] = trajectory.advantage;
-        line["versions"] = trajectory.versions;
-
-        lines += to_text(line) + "\n";
-      }
-    }
-    parts_.folder.write_rollouts(round, lines);
-  }
-
-  void warn_if_flat(const Json& metrics) {
-    flat_rounds_ = metrics["rollout/zero_std_ratio"] == 1 ? flat_rounds_ + 1 : 0;
-    if (flat_rounds_ != kFlatRoundsThatWarn) return;
-    warn(
-        "for {} rounds every group's rewards were equal, so nothing is learnt (mean reward {:.2f}, {:.0f}% "
-        "cut off, "
-        "{:.0f}% with no answer found); look at rollouts/",
-        flat_rounds_, metrics["rollout/raw_reward"].get<double>(),
-        100 * metrics["rollout/truncated_ratio"].get<double>(),
-        100 * metrics["rollout/no_answer_ratio"].get<double>());
-  }
-
-  const GrpoOptions& settings_;
-  Parts parts_;
-  int64_t version_ = 0;
-  int64_t next_draw_ = 0;
-  std::unique_ptr<Round> round_;
-  int64_t flat_rounds_ = 0;
+// What the leader has read, and every rank needs.
+struct Inputs {
+  std::vector<Prompt> prompts;
+  CollectorConfig collection;
+  Evaluation evaluation;
 };
 
-RunPlan plan_run(GrpoOptions& settings, const std::vector<Prompt>& prompts, const Evaluation& evaluation) {
-  const int64_t rounds = settings.rounds.value_or(ceil_div(std::ssize(prompts), settings.rollout.batch_size));
-  settings.rounds = rounds;
-  note("data     {}; {} of {} prompts x {} answers, {} each", counted(std::ssize(prompts), "prompt"),
+Inputs read_inputs(GrpoOptions& settings, const ModelSpec& spec, const Encoder& encoder,
+                   const Rewards& rewards, const World& world) {
+  const PromptRules rules =
+      settings.rollout.prompt_rules(spec, settings.training.text, settings.reward, rewards);
+  auto prompts = world.from_leader(
+      [&] { return encode_prompts(read_rows(settings.rollout.prompt_data), encoder, rules); });
+  settings.rounds = settings.rounds.value_or(ceil_div(std::ssize(prompts), settings.rollout.batch_size));
+  const CollectorConfig collection = settings.collector_config(encoder);
+  return {std::move(prompts),
+          collection,
+          {settings.evaluation, collection.rollout, encoder, rules, settings.training.model.seed, world}};
+}
+
+RunPlan plan_run(const GrpoOptions& settings, const Inputs& inputs) {
+  const int64_t rounds = inputs.collection.last_round;
+  note("data     {}; {} of {} prompts x {} answers, {} each", counted(std::ssize(inputs.prompts), "prompt"),
        counted(rounds, "round"), settings.rollout.batch_size, settings.rollout.answers,
        counted(settings.steps_per_round(), "step"));
   RunPlan plan{.total_steps = rounds * settings.steps_per_round(),
-               .longest_sample = longest_of(prompts) + settings.rollout.max_response_length,
+               .longest_sample = longest_of(inputs.prompts) + settings.rollout.max_response_length,
                .samples_per_step = settings.round_rules().samples_per_step,
-               .data_fingerprint = fingerprint(prompts),
+               .data_fingerprint = fingerprint(inputs.prompts),
                .headline_metric = "rollout/raw_reward",
-               .comparable_metrics = evaluation.metric_names(),
+               .comparable_metrics = inputs.evaluation.metric_names(),
                .needs_reference = settings.loss.kl_coefficient != 0};
   plan.comparable_metrics.push_back(plan.headline_metric);
   return plan;
 }
+
+// For training and evaluation alike.
+SchedulerLimits settle_sampling(GrpoOptions& settings, const Inputs& inputs, MemoryPlan& memory) {
+  const RolloutConfig& evaluation = inputs.evaluation.config();
+  const RolloutConfig largest{
+      .answers = std::max(settings.rollout.answers, evaluation.answers),
+      .max_new_tokens = std::max(settings.rollout.max_response_length, evaluation.max_new_tokens)};
+  return settings.rollout.settle(memory,
+                                 std::max(longest_of(inputs.prompts), inputs.evaluation.longest_prompt()),
+                                 largest, 1 + settings.rounds_ahead());
+}
+
+// Real text, repeated if need be: on random tokens every probability would be near 0, right or wrong.
+Publisher::Probe probe_of(const GrpoOptions& settings, const Inputs& inputs) {
+  const TokenIds& text = inputs.prompts.front().tokens;
+  TokenIds tokens(kProbeTokens);
+  for (size_t i = 0; i < tokens.size(); ++i) tokens[i] = text[i % text.size()];
+  return {tokens, settings.async.tolerance(backend().dtype())};
+}
+
+// One rank's run of the command, from the point where the ranks have met.
+class GrpoRank {
+ public:
+  GrpoRank(GrpoOptions& settings, const Options& options, RunFolder& folder, ModelSource& source,
+           const Rank& rank, Host& host)
+      : settings_(settings),
+        options_(options),
+        folder_(folder),
+        source_(source),
+        rank_(rank),
+        host_(host),
+        encoder_(source.make_encoder(settings.training.text)),
+        rewards_(job().leads() ? settings.reward.build(options, host) : Rewards()),
+        inputs_(read_inputs(settings, source.spec(), encoder_, rewards_, job())) {}
+
+  Json train_and_sample(const Workload& workload) {
+    MemoryPlan memory(workload, rank_.device());
+    TrainingRun run(settings_.training, options_, folder_, source_, memory, plan_run(settings_, inputs_),
+                    host_);
+    reuse_sampling_sizes(run);
+    RolloutWorker worker(run.model(), {job(), settings_.roles(source_.spec()).sampler}, encoder_, rewards_,
+                         settle_sampling(settings_, inputs_, memory), [&](int64_t done, int64_t all) {
+                           host_.activity(done < all ? formatted("sampling {}/{}", done, all) : "");
+                         });
+    return train(run, worker);
+  }
+
+  Json train_only(const Workload& workload) {
+    const Roles roles = settings_.roles(source_.spec());
+    MemoryPlan memory(workload, rank_.device());
+    TrainingRun run(settings_.training, options_, folder_, source_, memory, plan_run(settings_, inputs_),
+                    host_);
+    reuse_sampling_sizes(run);
+    MemoryPlan engines(settings_.engine_workload(workload), rank_.device());
+    const SchedulerLimits limits =
+        job().from_leader([&] { return settle_sampling(settings_, inputs_, engines); });
+    report_engines(engines);
+
+    const Publisher publisher(job(), roles, run.model(), probe_of(settings_, inputs_));
+    // At staleness 0 a round is dealt out at once, so that timing does not decide which answers share a
+    // batch.
+    const int64_t room =
+        settings_.rounds_ahead() == 0
+            ? std::numeric_limits<int64_t>::max()
+            : limits.running_sequences * (roles.sampler.engine_ranks() / roles.sampler.tensor);
+    RemoteSampler sampler(
+        folder_.world(), publisher,
+        job().leads() ? std::make_unique<SampleQueue>(job(), roles, room, encoder_, rewards_) : nullptr);
+    return train(run, sampler);
+  }
+
+  void sample_only(const Workload& workload) {
+    const Roles roles = settings_.roles(source_.spec());
+    const Mesh mesh(job().subset(roles.trainer.ranks, roles.sampler.ranks), roles.sampler);
+    const Decoder model(workload.spec, workload.lora, Trainable::kNothing, {mesh});
+    if (workload.lora) model.parameters().load(source_.weights_for(model));
+    const SchedulerLimits limits = job().from_leader([] { return SchedulerLimits(); });
+    const Publisher publisher(job(), roles, model, probe_of(settings_, inputs_));
+    // A stop is the trainer's to carry out, once it has saved.
+    const DeferredStop until_the_end;
+    serve_engine(job(), roles, model, publisher, inputs_.collection.rollout.sampling, limits,
+                 [&] { folder_.open_log(job().rank()); });
+  }
+
+ private:
+  const World& job() const { return rank_.world(); }
+
+  void reuse_sampling_sizes(const TrainingRun& run) {
+    run.reuse_size("kv_pool_tokens", settings_.rollout.kv_pool_tokens);
+    run.reuse_size("rollout_max_running", settings_.rollout.max_running);
+  }
+
+  Json train(TrainingRun& run, Sampler& sampler) {
+    Collector collector(sampler, inputs_.prompts, inputs_.collection);
+    // With LoRA the reference is the same weights without the adapter.
+    const bool with_kl = settings_.loss.kl_coefficient != 0;
+    const auto frozen_copy = with_kl && !run.model().lora()
+                                 ? source_.load(std::nullopt, Trainable::kNothing, run.model().mesh())
+                                 : nullptr;
+    const Decoder& reference = frozen_copy ? *frozen_copy : run.model();
+    GrpoJob job(settings_,
+                {run, folder_, sampler, collector, inputs_.evaluation, with_kl ? &reference : nullptr});
+    return run.train(job);
+  }
+
+  GrpoOptions& settings_;
+  const Options& options_;
+  RunFolder& folder_;
+  ModelSource& source_;
+  const Rank& rank_;
+  Host& host_;
+  Encoder encoder_;
+  Rewards rewards_;
+  Inputs inputs_;
+};
 
 }  // namespace
 
@@ -169,40 +179,23 @@ void run_grpo(const Arguments& arguments, Host& host) {
   ModelSource source(training.model, host);
   const Workload workload = settings.settle(options, source);
   training.check_fits(workload);
+  if (settings.async.enabled) training.check_fits(settings.engine_workload(workload));
 
   const Rank rank(training.device, source, options, host);
   const World& world = rank.world();
-  folder.open(world);
-  const Encoder encoder = source.make_encoder(training.text);
-  const Rewards rewards = world.leads() ? settings.reward.build(options, host) : Rewards();
-  const PromptRules rules =
-      settings.rollout.prompt_rules(source.spec(), training.text, settings.reward, rewards);
-  const std::vector<Prompt> prompts = world.from_leader(
-      [&] { return encode_prompts(read_rows(settings.rollout.prompt_data), encoder, rules); });
-  const CollectorConfig collection = settings.collector_config(encoder);
-  const Evaluation evaluation(settings.evaluation, collection.rollout, encoder, rules, training.model.seed,
-                              world);
-
-  MemoryPlan memory(workload, rank.device());
-  TrainingRun run(training, options, folder, source, memory, plan_run(settings, prompts, evaluation), host);
-  run.reuse_size("kv_pool_tokens", settings.rollout.kv_pool_tokens);
-  run.reuse_size("rollout_max_running", settings.rollout.max_running);
-  const SchedulerLimits limits = settings.rollout.settle(
-      memory, std::max(longest_of(prompts), evaluation.longest_prompt()),
-      std::ranges::max(collection.rollout, evaluation.config(), {}, &RolloutConfig::max_new_tokens));
-  const Mesh samplers(world, settings.rollout.sampling(source.spec(), workload.layout).layout);
-  const RolloutWorker worker(run.model(), samplers, encoder, rewards, limits, [&](int64_t done, int64_t all) {
-    host.activity(done < all ? formatted("sampling {}/{}", done, all) : "");
-  });
-  Collector collector(worker, prompts, collection);
-
-  const bool with_kl = settings.loss.kl_coefficient != 0;
-  const auto frozen_copy = workload.copies_reference
-                               ? source.load(std::nullopt, Trainable::kNothing, run.model().mesh())
-                               : nullptr;
-  const Decoder& reference = frozen_copy ? *frozen_copy : run.model();
-  GrpoJob job(settings, {run, folder, worker, collector, evaluation, with_kl ? &reference : nullptr});
-  run.train(job);
+  const bool trains = world.rank() < workload.layout.ranks;
+  folder.check_shared(world);
+  if (trains) folder.open(world.subset(0, workload.layout.ranks));
+  GrpoRank own(settings, options, folder, source, rank, host);
+  if (!settings.async.enabled) {
+    own.train_and_sample(workload);
+  } else if (trains) {
+    const Json summary = own.train_only(workload);
+    world.from_leader([&] { return Json(summary); });
+  } else {
+    own.sample_only(workload);
+    host.emit(world.from_leader([] { return Json(); }), "");
+  }
 }
 
 }  // namespace onefold

@@ -1,5 +1,7 @@
 #include "commands/grpo_options.h"
 
+#include "model/layout_rules.h"
+
 namespace onefold {
 
 void GrpoOptions::declare(Options& options) {
@@ -49,6 +51,7 @@ void GrpoOptions::declare(Options& options) {
               "Do not divide advantages by the group's deviation");
   options.add("use-rollout-routing-replay", replays_routes,
               "Train each token with the experts that the sampler chose for it");
+  async.declare(options);
   evaluation.declare(options);
   training.declare_rest(options);
 }
@@ -87,18 +90,43 @@ Workload GrpoOptions::settle(const Options& options, const ModelSource& source) 
     warn("--use-rollout-routing-replay has no effect: the model has no experts");
     replays_routes = false;
   }
+  async.divide_ranks(training.device);
   Workload workload = training.settle(options, source);
   // With LoRA the reference is the same weights without the adapter.
   workload.copies_reference = loss.kl_coefficient != 0 && !workload.lora;
   workload.longest_answer = rollout.max_response_length;
   workload.answers_per_prompt = rollout.answers;
-  workload.sampling = rollout.sampling(workload.spec, workload.layout);
+  workload.engines_ranks = training.device.sampler_ranks;
+  if (!async.enabled) workload.sampling = rollout.sampling(workload.spec, workload.layout);
+  if (async.enabled && async.chunks > 1 &&
+      (dynamic_sampling || training.optimizer.balancing_coefficient != 0)) {
+    warn(
+        "--num-iters-per-train-update has no effect: --dynamic-sampling and --moe-aux-loss-coeff need a "
+        "whole round");
+  }
   return workload;
+}
+
+Roles GrpoOptions::roles(const ModelSpec& spec) const {
+  const DeviceOptions& device = training.device;
+  return {device.layout, async.enabled ? separate_sampler_layout(spec, device.layout, device.sampler_ranks,
+                                                                 rollout.engine_ranks)
+                                       : sampler_layout(spec, device.layout, rollout.engine_ranks)};
+}
+
+Workload GrpoOptions::engine_workload(const Workload& trainer) const {
+  const Layout layout = roles(trainer.spec).sampler;
+  return {.spec = trainer.spec,
+          .lora = trainer.lora,
+          .layout = layout,
+          .sampling = {{.layout = layout, .answers_per_prompt = rollout.answers}},
+          .is_engines_alone = true};
 }
 
 CollectorConfig GrpoOptions::collector_config(const Encoder& encoder) const {
   RolloutConfig answers = rollout.config(encoder);
   answers.sampling.records_routes = replays_routes;
+  const bool streams = async.enabled && training.optimizer.balancing_coefficient == 0;
   return {.rollout = answers,
           .groups = rollout.batch_size,
           .seed = training.model.seed,
@@ -106,7 +134,12 @@ CollectorConfig GrpoOptions::collector_config(const Encoder& encoder) const {
           .dynamic_tries = dynamic_sampling ? dynamic_tries : 0,
           .divide_by_deviation = !no_std_normalization,
           .overlong_penalty = overlong_penalty,
-          .overlong_buffer = overlong_buffer.value_or(ceil_div(rollout.max_response_length, 5))};
+          .overlong_buffer = overlong_buffer.value_or(ceil_div(rollout.max_response_length, 5)),
+          // Which step a sample falls to must not depend on timing, and at staleness 0 nor must the rounding.
+          .streaming = {streams ? async.chunks.value_or(4) : 1,
+                        /*in_order=*/rounds_ahead() == 0 || steps_per_round() > 1},
+          .rounds_ahead = rounds_ahead(),
+          .last_round = rounds.value_or(0)};
 }
 
 }  // namespace onefold

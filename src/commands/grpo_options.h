@@ -1,7 +1,9 @@
 #pragma once
 
+#include "commands/async_options.h"
 #include "commands/support/evaluation.h"
 #include "commands/support/training_options.h"
+#include "parallel/roles.h"
 #include "rl/collector.h"
 #include "rl/round.h"
 
@@ -11,7 +13,12 @@ struct GrpoOptions {
   void declare(Options& options);
   // Refuses options that contradict each other, and fills in `loss`.
   void check();
+  // The trainer's, with the sampling if that is colocated.
   Workload settle(const Options& options, const ModelSource& source);
+  // These need settle(). Colocated, both roles are on the same ranks.
+  Roles roles(const ModelSpec& spec) const;
+  Workload engine_workload(const Workload& trainer) const;
+  int64_t rounds_ahead() const { return async.enabled ? async.max_staleness : 0; }
 
   int64_t samples_per_round() const { return rollout.batch_size * rollout.answers; }
   Round::Rules round_rules() const {
@@ -26,6 +33,7 @@ struct GrpoOptions {
                            .optimizer = {.full_lr = 1e-6, .decay = "constant", .adamw = {.beta2 = 0.98}},
                            .output = {.folder = "runs/grpo"}};
   RolloutOptions rollout{.batch_size = 32, .answers = 8};
+  AsyncOptions async;
   RewardOptions reward;
   EvaluationOptions evaluation;
   PolicyLossConfig loss;

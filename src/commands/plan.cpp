@@ -69,20 +69,37 @@ int64_t offloaded_bytes(const MemoryPlan& plan) {
   return plan.workload().offloads_optimizer ? plan.optimizer_bytes() : 0;
 }
 
-Json plan_json(const MemoryPlan& plan, const TrainingOptions& training) {
+// A job's plan. Its engines have one of their own where they have ranks of their own.
+struct JobPlan {
+  const MemoryPlan& sampler() const { return engines ? *engines : trainer; }
+  int64_t ranks() const { return trainer.workload().layout.ranks + trainer.workload().engines_ranks; }
+  std::string problem() const {
+    const std::string of_trainer = memory_problem(trainer);
+    return of_trainer.empty() && engines ? memory_problem(*engines) : of_trainer;
+  }
+
+  MemoryPlan trainer;
+  std::optional<MemoryPlan> engines;
+};
+
+Json plan_json(const JobPlan& job, const TrainingOptions& training) {
+  const MemoryPlan& plan = job.trainer;
   const Workload& workload = plan.workload();
   const MemoryPlan::Usage usage = plan.usage();
+  const MemoryPlan::Usage of_sampler = job.sampler().usage();
   Json roles = Json::array({role_json("trainer", workload.spec, workload.layout)});
-  if (const auto& sampling = workload.sampling) {
+  roles.back()["peak_memory"] = usage.peak();
+  if (const auto& sampling = job.sampler().workload().sampling) {
     roles.push_back(role_json("rollout", workload.spec, sampling->layout));
-    roles.back().update({{"colocated", true},
+    roles.back().update({{"peak_memory", of_sampler.peak()},
+                         {"colocated", !job.engines},
                          {"ranks_per_engine", sampling->layout.engine_ranks()},
                          {"resharded", sampling->layout != workload.layout},
                          {"kv_pool_tokens", sampling->pool_tokens},
                          {"running_sequences", sampling->sequences}});
   }
   const auto by_purpose = [](const Purposes& purposes) { return std::map(purposes.begin(), purposes.end()); };
-  const bool fits = usage.peak() <= plan.device().memory;
+
   return {{"parameters", plan.parameters()},
           {"trained_parameters", plan.trained_parameters()},
           {"device", plan.device().kind},
@@ -93,15 +110,15 @@ Json plan_json(const MemoryPlan& plan, const TrainingOptions& training) {
           {"memory",
            {{"held", by_purpose(usage.held)},
             {"training", by_purpose(usage.passes)},
-            {"sampling", by_purpose(usage.sampling)}}},
-          {"peak_memory", usage.peak()},
+            {"sampling", by_purpose(of_sampler.sampling)}}},
+          {"peak_memory", std::max(usage.peak(), of_sampler.peak())},
           {"device_memory", plan.device().memory},
-          {"fits", fits},
-          {"fits_with", fits ? "" : fitting_options(plan)},
+          {"fits", job.problem().empty()},
+          {"fits_with", usage.peak() <= plan.device().memory ? "" : fitting_options(plan)},
           {"host_memory", offloaded_bytes(plan)},
           {"checkpoint_bytes", training.checkpoint_bytes(plan)},
           {"disk", training.disk_bytes(plan)},
-          {"ray_resources", {{plan.device().ray_resource, workload.layout.ranks}}}};
+          {"ray_resources", {{plan.device().ray_resource, job.ranks()}}}};
 }
 
 std::string memory_table(const MemoryPlan& plan) {
@@ -114,7 +131,8 @@ std::string memory_table(const MemoryPlan& plan) {
       text += formatted("    {:<20}{:>11}\n", purpose, byte_size(bytes));
   };
   add("throughout", usage.held);
-  add(formatted("while training, on passes of {} tokens", workload.pass_tokens), usage.passes);
+  if (workload.trains)
+    add(formatted("while training, on passes of {} tokens", workload.pass_tokens), usage.passes);
   if (const auto& sampling = workload.sampling) {
     add(formatted("while sampling, {} sequences with a pool of {} tokens", sampling->sequences,
                   sampling->pool_tokens),
@@ -124,15 +142,16 @@ std::string memory_table(const MemoryPlan& plan) {
                           byte_size(plan.device().memory));
 }
 
-std::string plan_text(const MemoryPlan& plan, const TrainingOptions& training) {
+std::string plan_text(const JobPlan& job, const TrainingOptions& training) {
+  const MemoryPlan& plan = job.trainer;
   const Workload& workload = plan.workload();
   const auto in_both_units = [](int64_t bytes) {
     return byte_size(bytes) + (bytes < 10'000'000'000 ? "" : formatted(" ({:.0f} GB)", ratio(bytes, 1e9)));
   };
   std::string text = formatted("model    {}\n", model_text(plan));
   if (workload.lora) text += formatted("lora     {}\n", coverage_text(workload.spec, *workload.lora));
-  text += formatted("devices  {} x {}, {}\n", workload.layout.ranks, plan.device().kind,
-                    dtype_name(plan.device().dtype));
+  text +=
+      formatted("devices  {} x {}, {}\n", job.ranks(), plan.device().kind, dtype_name(plan.device().dtype));
   text += formatted("trainer  {}\n", layout_text(workload.spec, workload.layout));
   if (const auto& sampling = workload.sampling) {
     text += formatted(
@@ -142,6 +161,11 @@ std::string plan_text(const MemoryPlan& plan, const TrainingOptions& training) {
   }
   text += formatted("memory   of the fullest device, with samples of up to {} tokens\n{}",
                     workload.longest_sample, memory_table(plan));
+  if (job.engines) {
+    const Layout& layout = job.engines->workload().layout;
+    text += formatted("rollout  another {}; engines of {}\n{}", layout_text(workload.spec, layout),
+                      layout.engine_ranks(), memory_table(*job.engines));
+  }
   text += offloaded_bytes(plan) == 0
               ? "host     no optimizer state\n"
               : formatted("host     {} of optimizer state, over {}\n", in_both_units(offloaded_bytes(plan)),
@@ -151,10 +175,10 @@ std::string plan_text(const MemoryPlan& plan, const TrainingOptions& training) {
                           byte_size(training.disk_bytes(plan)));
 }
 
-void show(const MemoryPlan& plan, const TrainingOptions& training, const PlanOptions& settings, Host& host) {
+void show(const JobPlan& plan, const TrainingOptions& training, const PlanOptions& settings, Host& host) {
   const Json result = plan_json(plan, training);
   host.emit(result, settings.json ? to_text(result) : plan_text(plan, training));
-  const std::string problem = memory_problem(plan);
+  const std::string problem = plan.problem();
   if (problem.empty()) return;
   if (!settings.memory.empty()) refuse("{}", problem);
   warn("{}", problem);
@@ -170,7 +194,7 @@ void plan_sft(const Arguments& arguments, Host& host) {
   const Workload workload = job.training.settle(options, source);
   MemoryPlan plan(workload, settings.device_for(job.training.device, source.spec()));
   job.training.batch.settle(plan, job.max_length.value_or(kDefaultMaxLength), job.batch_size);
-  show(plan, job.training, settings, host);
+  show({plan}, job.training, settings, host);
 }
 
 void plan_grpo(const Arguments& arguments, Host& host) {
@@ -182,12 +206,14 @@ void plan_grpo(const Arguments& arguments, Host& host) {
   job.check();
   const ModelSource source(job.training.model, host, /*with_weights=*/false);
   const Workload workload = job.settle(options, source);
-  MemoryPlan plan(workload, settings.device_for(job.training.device, source.spec()));
+  JobPlan plan{{workload, settings.device_for(job.training.device, source.spec())}};
+  if (job.async.enabled) plan.engines.emplace(job.engine_workload(workload), plan.trainer.device());
   const int64_t prompt = job.rollout.max_prompt_length.value_or(kAssumedPromptTokens);
-  job.training.batch.settle(plan, prompt + job.rollout.max_response_length,
+  job.training.batch.settle(plan.trainer, prompt + job.rollout.max_response_length,
                             job.round_rules().samples_per_step);
-  job.rollout.settle(plan, prompt,
-                     {.answers = job.rollout.answers, .max_new_tokens = job.rollout.max_response_length});
+  job.rollout.settle(plan.engines ? *plan.engines : plan.trainer, prompt,
+                     {.answers = job.rollout.answers, .max_new_tokens = job.rollout.max_response_length},
+                     1 + job.rounds_ahead());
   show(plan, job.training, settings, host);
 }
 

@@ -82,7 +82,8 @@ class SftJob final : public Job {
       }
     }
     CrossEntropy objective(count_targets(samples));
-    return run_.optimize(samples, objective);
+    run_.accumulate(samples, objective);
+    return run_.apply();
   }
 
   Json evaluate() override {
@@ -133,6 +134,7 @@ void run_sft(const Arguments& arguments, Host& host) {
   training.check_fits(workload);
 
   const Rank rank(training.device, source, options, host);
+  folder.check_shared(rank.world());
   folder.open(rank.world());
   const SftData data = rank.world().from_leader(
       [&] { return load_data(settings, source.spec(), source.make_encoder(training.text)); });

@@ -102,7 +102,7 @@ void check_layout(const ModelSpec& spec, const Layout& layout) {
   if (const int64_t replica = layout.tensor * layout.pipeline; layout.ranks % replica != 0) {
     refuse(
         "--tensor-model-parallel-size {} x --pipeline-model-parallel-size {} needs a multiple of {} ranks, "
-        "and the job has {}; set --nproc-per-node to match, or use sizes whose product is {}",
+        "and training has {}; set --nproc-per-node to match, or use sizes whose product is {}",
         layout.tensor, layout.pipeline, replica, layout.ranks,
         alternatives(divisors_where(layout.ranks, [](int64_t /*size*/) { return true; })));
   }
@@ -133,11 +133,20 @@ Layout sampler_layout(const ModelSpec& spec, const Layout& trainer, std::optiona
   const Shape sizes = divisors_where(
       trainer.ranks, [&](int64_t size) { return with_engines_of(size).engine_ranks() == size; });
   if (std::ranges::count(sizes, *engine_ranks) == 0) {
-    refuse("--rollout-num-gpus-per-engine {} must divide both the job's {} and the model's heads{}; use {}",
-           *engine_ranks, counted(trainer.ranks, "rank"), spec.experts.count > 0 ? " or experts" : "",
-           alternatives(sizes));
+    refuse(
+        "--rollout-num-gpus-per-engine {} must divide both the {} that sample and the model's heads{}; use "
+        "{}",
+        *engine_ranks, counted(trainer.ranks, "rank"), spec.experts.count > 0 ? " or experts" : "",
+        alternatives(sizes));
   }
   return with_engines_of(*engine_ranks);
+}
+
+Layout separate_sampler_layout(const ModelSpec& spec, const Layout& trainer, int64_t ranks,
+                               std::optional<int64_t> engine_ranks) {
+  const int64_t tensor = tensor_sizes(spec, std::gcd(trainer.tensor, ranks)).back();
+  return sampler_layout(spec, {.ranks = ranks, .tensor = tensor, .expert = std::gcd(trainer.expert, ranks)},
+                        engine_ranks);
 }
 
 std::string layout_text(const ModelSpec& spec, const Layout& layout) {

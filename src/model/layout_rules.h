@@ -17,6 +17,10 @@ std::vector<Layout> possible_layouts(const ModelSpec& spec, int64_t ranks);
 // expert groups. An engine has no pipeline. Refuses a size that does not work, with those that would.
 Layout sampler_layout(const ModelSpec& spec, const Layout& trainer, std::optional<int64_t> engine_ranks);
 
+// The same on `ranks` of their own, where by default an engine is as large as divides them.
+Layout separate_sampler_layout(const ModelSpec& spec, const Layout& trainer, int64_t ranks,
+                               std::optional<int64_t> engine_ranks);
+
 // "8 ranks: tensor 2 x data 2 x pipeline 2 (3, 2 layers), experts over 4"
 std::string layout_text(const ModelSpec& spec, const Layout& layout);
 

@@ -7,22 +7,31 @@
 namespace onefold {
 namespace {
 
-std::function<Region(int64_t)> regions_of(const Parameter& parameter, const Mesh& mesh) {
-  return [&](int64_t rank) { return parameter.region(mesh.layout(), rank); };
+std::function<Region(int64_t)> regions_of(const Parameter& parameter, const Mesh& mesh,
+                                          int64_t first_rank = 0) {
+  return [&, first_rank](int64_t rank) {
+    const bool is_within = rank >= first_rank && rank < first_rank + mesh.layout().ranks;
+    return is_within ? parameter.region(mesh.layout(), rank - first_rank)
+                     : Region::nothing_of(parameter.shape);
+  };
 }
 
 }  // namespace
 
-void reshard(const Parameters& from, const Parameters& to, int64_t bucket_bytes) {
+void reshard(const Group& group, const PlacedModel& from, const PlacedModel& to,
+             std::optional<ParameterKind> kind, int64_t bucket_bytes) {
   std::vector<Transfer> transfers;
-  auto target = to.begin();
-  for (const Parameter& source : from) {
-    if (target == to.end() || target->name != source.name) fail("the two models differ at {}", source.name);
-    transfers.push_back({regions_of(source, from.mesh()), regions_of(*target, to.mesh()),
-                         source.dtype_in(backend().dtype()), source.weight.value, target->weight.value});
-    ++target;
+  auto next = to.parameters.begin();
+  for (const Parameter& source : from.parameters) {
+    if (next == to.parameters.end() || next->name != source.name)
+      fail("the two models differ at {}", source.name);
+    const Parameter& target = *next++;
+    if (source.kind != kind.value_or(source.kind)) continue;
+    transfers.push_back({regions_of(source, from.parameters.mesh(), from.first_rank),
+                         regions_of(target, to.parameters.mesh(), to.first_rank),
+                         source.dtype_in(backend().dtype()), source.weight.value, target.weight.value});
   }
-  redistribute(from.mesh().all(), transfers, backend().device(), bucket_bytes);
+  redistribute(group, transfers, backend().device(), bucket_bytes);
 }
 
 WeightSource gathered_weights(const Parameters& parameters) {

@@ -7,8 +7,20 @@ namespace onefold {
 
 // Every rank makes each of these calls, and each call of the source.
 
-// Copies a model's weights into the same model under another layout of the same ranks.
-void reshard(const Parameters& from, const Parameters& to, int64_t bucket_bytes = kBucketBytes);
+// A model on consecutive ranks of a group. Ranks that are not among them have its outline.
+struct PlacedModel {
+  const Parameters& parameters;
+  int64_t first_rank = 0;
+};
+
+// Copies a model's weights, or those of one kind, into the same model under another layout, on the same ranks
+// or on others.
+void reshard(const Group& group, const PlacedModel& from, const PlacedModel& to,
+             std::optional<ParameterKind> kind = {}, int64_t bucket_bytes = kBucketBytes);
+
+inline void reshard(const Parameters& from, const Parameters& to, int64_t bucket_bytes = kBucketBytes) {
+  reshard(from.mesh().all(), {from}, {to}, std::nullopt, bucket_bytes);
+}
 
 // Gathers what it is asked for on the leader. The other ranks get an undefined tensor.
 WeightSource gathered_weights(const Parameters& parameters);

@@ -5,6 +5,7 @@
 namespace onefold::ops {
 
 struct SamplingRule {
+  bool operator==(const SamplingRule&) const = default;
   bool truncates() const { return temperature > 0 && (top_p < 1 || top_k > 0); }
 
   double temperature = 1;  // 0 is greedy

@@ -14,15 +14,26 @@ Tensor view_of(std::string& bytes) { return at::from_blob(bytes.data(), {std::ss
 
 }  // namespace
 
-World::World(int64_t rank, int64_t size, Connect connect)
-    : connect_(std::move(connect)),
-      host_(rank, size, size > 1 ? connect_(identity_permutation(size), Traffic::kHost) : nullptr) {}
+World::World(int64_t rank, int64_t size, Connect connect) : connect_(std::move(connect)) {
+  host_ = {rank, size, size > 1 ? connection(identity_permutation(size), Traffic::kHost) : nullptr};
+}
+
+std::shared_ptr<Communicator> World::connection(const std::vector<int64_t>& ranks, Traffic traffic) const {
+  std::shared_ptr<Communicator>& communicator = (*connections_)[{traffic, ranks}];
+  if (!communicator) communicator = connect_(ranks, traffic);
+  return communicator;
+}
+
+World World::subset(int64_t first, int64_t count) const {
+  return {rank() - first, count, [whole = *this, first](Shape ranks, Traffic traffic) {
+            for (int64_t& rank : ranks) rank += first;
+            return whole.connection(ranks, traffic);
+          }};
+}
 
 Group World::group(const std::vector<int64_t>& ranks, Traffic traffic) const {
   if (ranks.size() == 1) return {};
-  std::shared_ptr<Communicator>& communicator = (*connections_)[{traffic, ranks}];
-  if (!communicator) communicator = connect_(ranks, traffic);
-  return {std::ranges::find(ranks, rank()) - ranks.begin(), std::ssize(ranks), communicator};
+  return {std::ranges::find(ranks, rank()) - ranks.begin(), std::ssize(ranks), connection(ranks, traffic)};
 }
 
 int64_t World::max(int64_t value) const { return host_.max(one_number(value)).item<int64_t>(); }

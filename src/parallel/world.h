@@ -8,7 +8,8 @@
 namespace onefold {
 
 // What a group carries. Gradients have groups of their own, so that they never queue behind activations.
-enum class Traffic : uint8_t { kHost, kActivations, kGradients };
+// The first two are on the host.
+enum class Traffic : uint8_t { kHost, kMessages, kActivations, kGradients };
 
 // All the ranks of a job. Rank 0 leads: it alone reads the data, asks for rewards and writes the run's files.
 class World {
@@ -22,8 +23,10 @@ class World {
   int64_t size() const { return host_.size(); }
   bool leads() const { return host_.is_first(); }
 
-  // Waits for the other `ranks`, the first time.
+  // Each waits for the other ranks concerned, the first time. This rank is one of them.
   Group group(const std::vector<int64_t>& ranks, Traffic traffic) const;
+  // Consecutive ranks, numbered from 0 again, and with a leader of their own.
+  World subset(int64_t first, int64_t count) const;
 
   // Every rank calls each of the following.
   int64_t max(int64_t value) const;
@@ -56,6 +59,7 @@ class World {
  private:
   using Connections = std::map<std::pair<Traffic, std::vector<int64_t>>, std::shared_ptr<Communicator>>;
 
+  std::shared_ptr<Communicator> connection(const std::vector<int64_t>& ranks, Traffic traffic) const;
   std::string broadcast(std::string bytes) const;
   std::vector<std::string> gather(std::string bytes) const;
 

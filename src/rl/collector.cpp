@@ -28,24 +28,44 @@ Json metrics_of(const std::vector<AnswerGroup>& groups, int64_t round) {
 
 }  // namespace
 
-Rollout Collector::sample_batch(int64_t round, int64_t first_draw) {
+std::vector<Draw> Collector::draws_of(int64_t round, int64_t first_draw) {
   std::vector<Draw> draws;
   for (int64_t draw = first_draw; draw < first_draw + config_.groups; ++draw) {
     draws.push_back({&prompt_of(draw), draw, RandomKey(config_.seed) / "sampling" / round / draw});
   }
-  Rollout rollout = worker_.run(draws, config_.rollout, round - 1);
-  for (AnswerGroup& group : rollout.groups) {
-    for (Trajectory& trajectory : group) {
-      trajectory.length_penalty = config_.overlong_penalty * overlong_penalty(trajectory.response_length(),
-                                                                              config_.rollout.max_new_tokens,
-                                                                              config_.overlong_buffer);
-    }
-    assign_advantages(group, config_.divide_by_deviation);
-  }
-  return rollout;
+  return draws;
 }
 
-Collected Collector::collect(int64_t round, int64_t first_draw) {
+void Collector::start(int64_t round, int64_t first_draw) {
+  for (int64_t ahead = 0; ahead <= config_.rounds_ahead && round + ahead <= config_.last_round; ++ahead) {
+    sampler_.start(draws_of(round + ahead, first_draw + (ahead * config_.groups)), config_.rollout);
+  }
+}
+
+Rollout Collector::sample_batch(int64_t round, int64_t first_draw, const OnGroups& on_groups) {
+  Rollout batch;
+  sampler_.stream(draws_of(round, first_draw), config_.rollout, round - 1, config_.streaming,
+                  [&](Rollout chunk, bool is_last) {
+                    for (AnswerGroup& group : chunk.groups) {
+                      for (Trajectory& trajectory : group) {
+                        trajectory.length_penalty =
+                            config_.overlong_penalty * overlong_penalty(trajectory.response_length(),
+                                                                        config_.rollout.max_new_tokens,
+                                                                        config_.overlong_buffer);
+                      }
+                      assign_advantages(group, config_.divide_by_deviation);
+                    }
+                    if (on_groups) on_groups(chunk.groups, is_last);
+                    std::ranges::move(chunk.groups, std::back_inserter(batch.groups));
+                    std::ranges::move(chunk.tallies, std::back_inserter(batch.tallies));
+                  });
+  std::ranges::sort(batch.groups, {}, [](const AnswerGroup& group) { return group.front().group; });
+  return batch;
+}
+
+Collected Collector::collect(int64_t round, int64_t first_draw, const OnGroups& on_groups) {
+  start(round, first_draw);
+  // Then it is known only at the end which groups are trained.
   const bool dynamic = config_.dynamic_tries > 0;
   Collected collected{.next_draw = first_draw};
   const auto missing = [&] { return config_.groups - std::ssize(collected.groups); };
@@ -53,9 +73,9 @@ Collected Collector::collect(int64_t round, int64_t first_draw) {
   RewardTally tally;
   Mean unfiltered_reward;
   for (int64_t tries = 0; missing() > 0 && tries < std::max<int64_t>(1, config_.dynamic_tries); ++tries) {
-    Rollout batch = sample_batch(round, collected.next_draw);
-    batch.tally.report_failures();
-    tally.add(batch.tally);
+    Rollout batch = sample_batch(round, collected.next_draw, dynamic ? nullptr : on_groups);
+    batch.tally().report_failures();
+    tally.add(batch.tally());
     unfiltered_reward.add(mean_reward(batch.groups));
     for (AnswerGroup& group : batch.groups) {
       if (missing() == 0) break;  // the prompts that are left open the next round
@@ -74,6 +94,7 @@ Collected Collector::collect(int64_t round, int64_t first_draw) {
   if (dynamic) {
     collected.metrics["rollout/filtered_groups"] = collected.next_draw - first_draw - config_.groups;
     collected.metrics["rollout/unfiltered_reward"] = unfiltered_reward.value();
+    on_groups(collected.groups, /*are_last=*/true);
   }
   return collected;
 }

@@ -15,6 +15,10 @@ struct CollectorConfig {
   bool divide_by_deviation = true;
   double overlong_penalty = 0;
   int64_t overlong_buffer = 0;
+  Streaming streaming;
+  // How many later rounds may be sampled meanwhile, and the last round that there is.
+  int64_t rounds_ahead = 0;
+  int64_t last_round = 0;
 };
 
 struct Collected {
@@ -26,22 +30,27 @@ struct Collected {
 // Gathers one round's groups. It keeps no position of its own, so an interrupted round costs no prompt.
 class Collector {
  public:
-  Collector(const RolloutWorker& worker, const std::vector<Prompt>& prompts, const CollectorConfig& config)
-      : worker_(worker),
+  using OnGroups = std::function<void(const std::vector<AnswerGroup>& groups, bool are_last)>;
+
+  Collector(Sampler& sampler, const std::vector<Prompt>& prompts, const CollectorConfig& config)
+      : sampler_(sampler),
         prompts_(prompts),
         config_(config),
         order_(std::ssize(prompts), config.shuffle, config.seed) {}
 
-  // Round n samples from version n - 1, starting at this position of the data order.
-  Collected collect(int64_t round, int64_t first_draw);
-
+  // Version `round` - 1 is served, so this round and those that may run ahead of it can start. Every round
+  // takes at least one batch of draws, so none of them is trained later than that allows.
+  void start(int64_t round, int64_t first_draw);
+  // Round n starts at this position of the data order. `on_groups` gets each group once, as they are ready.
+  Collected collect(int64_t round, int64_t first_draw, const OnGroups& on_groups);
   // A group's id is its position in the data order.
   const Prompt& prompt_of(int64_t group) { return prompts_[order_.at(group)]; }
 
  private:
-  Rollout sample_batch(int64_t round, int64_t first_draw);
+  std::vector<Draw> draws_of(int64_t round, int64_t first_draw);
+  Rollout sample_batch(int64_t round, int64_t first_draw, const OnGroups& on_groups);
 
-  const RolloutWorker& worker_;
+  Sampler& sampler_;
   const std::vector<Prompt>& prompts_;
   CollectorConfig config_;
   DataOrder order_;

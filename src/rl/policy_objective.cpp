@@ -36,7 +36,8 @@ Tensor estimate_kl(const Tensor& log_ratio, KlEstimator estimator) {
   return estimate_kl(log_ratio.clamp(-kLargestLogRatio, kLargestLogRatio), KlEstimator::kK3).clamp(-10, 10);
 }
 
-PolicyObjective::PolicyObjective(const std::vector<const Experience*>& step, const PolicyLossConfig& config)
+PolicyObjective::PolicyObjective(const std::vector<const Experience*>& step, const PolicyLossConfig& config,
+                                 std::optional<int64_t> divisor)
     : config_(config),
       sampler_logprobs_(flattened(step, [](const Experience& e) { return e.trajectory.logprobs; })),
       old_logprobs_(flattened(step, std::mem_fn(&Experience::old_logprobs))),
@@ -55,8 +56,9 @@ PolicyObjective::PolicyObjective(const std::vector<const Experience*>& step, con
   lengths_ = to_tensor(lengths, device);
   samples_ = to_tensor(samples, device);
   advantages_ = to_tensor(advantages, device);
-  weights_ = config.per_token_loss ? advantages_.new_full(advantages_.sizes(), ratio(1, samples.size()))
-                                   : (lengths_.index_select(0, samples_) * std::ssize(step)).reciprocal();
+  weights_ = config.per_token_loss
+                 ? advantages_.new_full(advantages_.sizes(), ratio(1, divisor.value_or(std::ssize(samples))))
+                 : (lengths_.index_select(0, samples_) * divisor.value_or(std::ssize(step))).reciprocal();
 }
 
 Tensor PolicyObjective::mean_by_sample(const Tensor& values, const Tensor& samples) const {

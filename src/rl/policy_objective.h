@@ -32,7 +32,9 @@ struct Experience {
 // The GRPO and GSPO loss of one optimizer step. docs/grpo.md gives the formulas.
 class PolicyObjective final : public Objective {
  public:
-  PolicyObjective(const std::vector<const Experience*>& step, const PolicyLossConfig& config);
+  // The loss is divided by `divisor`, or else by the number of these samples, or of their tokens.
+  PolicyObjective(const std::vector<const Experience*>& step, const PolicyLossConfig& config,
+                  std::optional<int64_t> divisor = {});
 
   ScoreRequest request() const override { return {.temperature = config_.temperature, .entropy = true}; }
   bool needs_whole_samples() const override { return config_.sequence_ratio; }

@@ -1,103 +1,50 @@
 #include "rl/rollouts.h"
 
-#include "base/stop_signal.h"
 #include "base/text.h"
-#include "device/backend.h"
-#include "model/reshard.h"
 
 namespace onefold {
 namespace {
 
 Json ids_of(std::span<const TokenId> ids) { return TokenIds(ids.begin(), ids.end()); }
 
-// The ranks of an engine go on while any of them has work and none was asked to stop.
-bool goes_on(const RolloutEngine& engine, const Group& ranks) {
-  enum Vote : uint8_t { kIdle, kBusy, kStop };
-  throw_if_stop_requested();
-  int32_t vote = engine.idle() ? kIdle : kBusy;
-  if (requested_stop() != 0) vote = kStop;
-  if (ranks.size() > 1) vote = ranks.max(to_tensor(std::vector{vote}, backend().device())).item<int32_t>();
-  return vote == kBusy;
-}
-
 }  // namespace
 
-Rollout RolloutWorker::run(std::span<const Draw> draws, const RolloutConfig& config,
-                           int64_t weight_version) const {
-  backend().release_cached_memory();
-  std::vector<Trajectory> trajectories = sample(draws, config, weight_version);
-  backend().release_cached_memory();
-  world().stop_together_if_requested();
-
-  if (!mesh_[Axis::kTensor].is_first()) trajectories.clear();
-  trajectories = world().to_leader(std::move(trajectories));
-  Rollout result = world().from_leader([&] {
-    for (Trajectory& trajectory : trajectories) {
-      const auto text_tokens =
-          trajectory.response().first(trajectory.response_length() - (trajectory.truncated() ? 0 : 1));
-      trajectory.response_text = encoder_.decode(text_tokens, /*keep_special_tokens=*/false);
-    }
-    Rollout rollout{group_by_id(std::move(trajectories))};
-    if (!rewards_.empty()) reward(draws, rollout);
-    return rollout;
-  });
-  // A stop cuts the rewards short.
-  world().stop_together_if_requested();
-  return result;
+Rollout Sampler::run(std::span<const Draw> draws, const RolloutConfig& config, int64_t weight_version) {
+  Rollout all;
+  stream(draws, config, weight_version, {}, [&](Rollout chunk, bool /*is_last*/) { all = std::move(chunk); });
+  return all;
 }
 
-std::unique_ptr<Decoder> RolloutWorker::resharded_model() const {
-  if (mesh_.layout() == model_.mesh().layout()) return nullptr;
-  auto copy = std::make_unique<Decoder>(model_.spec(), model_.lora(), Trainable::kNothing, Placement{mesh_});
-  reshard(model_.parameters(), copy->parameters());
-  return copy;
-}
-
-std::vector<Trajectory> RolloutWorker::sample(std::span<const Draw> draws, const RolloutConfig& config,
-                                              int64_t weight_version) const {
-  const Group& replicas = mesh_[Axis::kData];
-  int64_t longest_prompt = 0;
-  for (const Draw& draw : draws) longest_prompt = std::max(longest_prompt, std::ssize(draw.prompt->tokens));
-  const std::unique_ptr<Decoder> copy = resharded_model();
-  RolloutEngine engine(
-      copy ? *copy : model_, config.sampling,
-      limits_for(longest_prompt, ceil_div(std::ssize(draws), replicas.size()), config, limits_));
-  int64_t own_answers = 0;
-  for (int64_t i = replicas.rank(); i < std::ssize(draws); i += replicas.size()) {
-    const auto& [prompt, group, key] = draws[i];
-    engine.add({prompt->index, group, prompt->tokens, config.answers, config.max_new_tokens, key});
-    own_answers += config.answers;
-  }
-
-  const int64_t all_answers = std::ssize(draws) * config.answers;
-  std::vector<Trajectory> trajectories;
-  while (goes_on(engine, mesh_[Axis::kEngine])) {
-    for (Trajectory& finished : engine.step(weight_version)) {
-      trajectories.push_back(std::move(finished));
-      // The other replicas are taken to be as far.
-      progress_(std::ssize(trajectories) * all_answers / own_answers, all_answers);
-    }
-  }
-  return trajectories;
-}
-
-void RolloutWorker::reward(std::span<const Draw> draws, Rollout& rollout) const {
+Rollout rewarded(std::vector<AnswerGroup> groups, std::span<const Draw> draws, const Encoder& encoder,
+                 const Rewards& rewards) {
+  Rollout rollout{std::move(groups)};
   Json samples = Json::array();
   for (size_t i = 0; i < draws.size(); ++i) {
-    for (const Trajectory& trajectory : rollout.groups[i]) {
-      samples.push_back(sample_line_with_row(trajectory, *draws[i].prompt));
+    for (Trajectory& trajectory : rollout.groups[i]) {
+      const auto text_tokens =
+          trajectory.response().first(trajectory.response_length() - (trajectory.truncated() ? 0 : 1));
+      trajectory.response_text = encoder.decode(text_tokens, /*keep_special_tokens=*/false);
+      if (!rewards.empty()) samples.push_back(sample_line_with_row(trajectory, *draws[i].prompt));
     }
   }
-  std::vector<Rewarded> results = rewards_.score(samples);
-
+  if (rewards.empty()) return rollout;
+  std::vector<Rewarded> results = rewards.score(samples);
   auto result = results.begin();
   for (AnswerGroup& group : rollout.groups) {
+    RewardTally& tally = rollout.tallies.emplace_back();
     for (Trajectory& trajectory : group) {
       trajectory.raw_reward = result->reward;
       trajectory.rewards_by_name = std::move(result->by_name);
-      rollout.tally.add(*result++);
+      tally.add(*result++);
     }
   }
+  return rollout;
+}
+
+RewardTally Rollout::tally() const {
+  RewardTally all;
+  for (const RewardTally& of_group : tallies) all.add(of_group);
+  return all;
 }
 
 std::vector<Draw> draw_each(const std::vector<Prompt>& prompts, RandomKey key) {

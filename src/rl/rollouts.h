@@ -12,6 +12,7 @@ struct RolloutConfig {
   SamplingConfig sampling;
   int64_t answers = 1;  // a prompt
   int64_t max_new_tokens = 0;
+  bool is_evaluation = false;
 };
 
 // One draw of a prompt.
@@ -22,46 +23,46 @@ struct Draw {
 };
 
 struct Rollout {
-  static auto fields(auto& self) { return std::tie(self.groups, self.tally); }
+  static auto fields(auto& self) { return std::tie(self.groups, self.tallies); }
+  RewardTally tally() const;
 
-  std::vector<AnswerGroup> groups;  // one a draw, in order
-  RewardTally tally;
+  // One a draw, in order. There are no tallies without a reward.
+  std::vector<AnswerGroup> groups;
+  std::vector<RewardTally> tallies;
 };
 
-// Prompts in, decoded and rewarded answers out. Every rank makes each call, and gets all the answers.
-class RolloutWorker {
+// How groups may be passed on before all are sampled.
+struct Streaming {
+  int64_t chunks = 1;
+  bool in_order = true;  // of the draws; else as they are ready
+};
+
+// Prompts in, decoded and rewarded answers out. Every rank of the trainer makes each call, and gets all the
+// answers.
+class Sampler {
  public:
-  using Progress = std::function<void(int64_t finished_answers, int64_t all_answers)>;
+  using Consume = std::function<void(Rollout chunk, bool is_last)>;
 
-  // The ranks sample as `mesh` lays them out. `limits.blocks` is the most that a rank's KV pool may take.
-  // Only the leader's `rewards` are asked.
-  RolloutWorker(const Decoder& model, Mesh mesh, const Encoder& encoder, const Rewards& rewards,
-                const SchedulerLimits& limits, Progress progress)
-      : model_(model),
-        mesh_(std::move(mesh)),
-        encoder_(encoder),
-        rewards_(rewards),
-        limits_(limits),
-        progress_(std::move(progress)) {}
+  Sampler() = default;
+  virtual ~Sampler() = default;
+  Sampler(const Sampler&) = delete;
+  Sampler& operator=(const Sampler&) = delete;
 
-  // The KV pool, and a copy of the weights if the model has another layout, exist only during the call.
-  Rollout run(std::span<const Draw> draws, const RolloutConfig& config, int64_t weight_version) const;
-  const World& world() const { return mesh_.world(); }
+  virtual void stream(std::span<const Draw> draws, const RolloutConfig& config, int64_t weight_version,
+                      const Streaming& streaming, const Consume& consume) = 0;
+  Rollout run(std::span<const Draw> draws, const RolloutConfig& config, int64_t weight_version);
 
- private:
-  std::unique_ptr<Decoder> resharded_model() const;
-  // This replica's share of the draws.
-  std::vector<Trajectory> sample(std::span<const Draw> draws, const RolloutConfig& config,
-                                 int64_t weight_version) const;
-  void reward(std::span<const Draw> draws, Rollout& rollout) const;
-
-  const Decoder& model_;
-  Mesh mesh_;
-  const Encoder& encoder_;
-  const Rewards& rewards_;
-  SchedulerLimits limits_;
-  Progress progress_;
+  // These matter where other ranks sample.
+  // Draws that stream() will ask for later.
+  virtual void start(std::span<const Draw> /*draws*/, const RolloutConfig& /*config*/) {}
+  // The trainer's weights are now this version. Returns metrics.
+  virtual Json publish(int64_t /*version*/) { return Json::object(); }
+  virtual void close() {}
 };
+
+// Decodes and rewards one group a draw.
+Rollout rewarded(std::vector<AnswerGroup> groups, std::span<const Draw> draws, const Encoder& encoder,
+                 const Rewards& rewards);
 
 // Every prompt once, with its row as the group id.
 std::vector<Draw> draw_each(const std::vector<Prompt>& prompts, RandomKey key);

@@ -11,7 +11,8 @@ Sample sample_of(const Trajectory& trajectory) {
   return {.tokens = trajectory.tokens,
           .is_target = trajectory.loss_mask,
           .cutoffs = trajectory.cutoffs,
-          .routes = trajectory.routes};
+          .routes = trajectory.routes,
+          .identity = (RandomKey(trajectory.group) / trajectory.sample).bits32()};
 }
 
 // A large round has hundreds of millions of routes, too many for a JSON value each. They are four hexadecimal
@@ -35,16 +36,19 @@ std::vector<uint16_t> routes_from(const std::string& text) {
 
 }  // namespace
 
-Round::Round(std::vector<Trajectory> trajectories, Json metrics, const Rules& rules)
-    : metrics_(std::move(metrics)), rules_(rules) {
-  for (Trajectory& trajectory : trajectories) experiences_.push_back({std::move(trajectory)});
+void Round::add(const std::vector<AnswerGroup>& groups) {
+  for (const AnswerGroup& group : groups) {
+    for (const Trajectory& trajectory : group) experiences_.push_back({trajectory});
+  }
 }
 
 // Only what training reads.
 Json Round::to_json() const {
   Json samples = Json::array();
   for (const auto& [trajectory, old_logprobs, reference_logprobs] : experiences_) {
-    samples.push_back({{"tokens", trajectory.tokens},
+    samples.push_back({{"group", trajectory.group},
+                       {"sample", trajectory.sample},
+                       {"tokens", trajectory.tokens},
                        {"loss_mask", trajectory.loss_mask},
                        {"logprobs", trajectory.logprobs},
                        {"cutoffs", trajectory.cutoffs},
@@ -59,9 +63,12 @@ Json Round::to_json() const {
 }
 
 Round Round::from_json(const Json& saved, const Rules& rules) {
-  Round round({}, saved.at("metrics"), rules);
+  Round round(rules);
+  round.metrics_ = saved.at("metrics");
   for (const Json& sample : saved.at("samples")) {
     auto& [trajectory, old_logprobs, reference_logprobs] = round.experiences_.emplace_back();
+    trajectory.group = member_or<int64_t>(sample, "group", 0);
+    trajectory.sample = member_or(sample, "sample", round.size());
     sample.at("tokens").get_to(trajectory.tokens);
     sample.at("loss_mask").get_to(trajectory.loss_mask);
     sample.at("logprobs").get_to(trajectory.logprobs);
@@ -103,20 +110,20 @@ void Round::measure_old_logprobs(const Decoder& policy, const MicroBatchLimit& l
           [&](Samples samples) { return score_samples(policy, samples, limit, {temperature}).logprobs; });
 }
 
-void Round::measure_reference_logprobs(const Decoder& reference, const MicroBatchLimit& limit,
-                                       double temperature) {
-  measure(0, &Experience::reference_logprobs, [&](Samples samples) {
+void Round::measure_reference_logprobs(int64_t first_sample, const Decoder& reference,
+                                       const MicroBatchLimit& limit, double temperature) {
+  measure(first_sample, &Experience::reference_logprobs, [&](Samples samples) {
     std::vector<Sample> unrouted(samples.begin(), samples.end());
     for (Sample& sample : unrouted) sample.routes = {};
     return score_samples(reference, unrouted, limit, {temperature}, {.use_adapters = false}).full_logprobs;
   });
 }
 
-Round::Step Round::step(int64_t index) const {
+Round::Step Round::step(int64_t index, int64_t first_sample) const {
   Step step;
-  for (const Experience& experience :
-       std::span(experiences_).subspan(index * rules_.samples_per_step, rules_.samples_per_step)) {
-    if (is_trained(experience.trajectory)) step.experiences.push_back(&experience);
+  const int64_t end = std::min(size(), (index + 1) * rules_.samples_per_step);
+  for (int64_t i = std::max(first_sample, index * rules_.samples_per_step); i < end; ++i) {
+    if (is_trained(experiences_[i].trajectory)) step.experiences.push_back(&experiences_[i]);
   }
   const auto has_gradient = [&](const Experience* experience) {
     return !rules_.advantage_only || experience->trajectory.advantage != 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "rl/groups.h"
 #include "rl/policy_objective.h"
 #include "train/shares.h"
 
@@ -7,7 +8,7 @@ namespace onefold {
 
 class Decoder;
 
-// The samples that one version of the weights produced, while they are being trained on.
+// A round's samples, while they are being trained on.
 class Round {
  public:
   // An optimizer step's share. Both lists leave out the same samples.
@@ -22,7 +23,9 @@ class Round {
     bool advantage_only = false;  // the loss has no other term, so an advantage of 0 gives no gradient
   };
 
-  Round(std::vector<Trajectory> trajectories, Json metrics, const Rules& rules);
+  explicit Round(const Rules& rules) : rules_(rules) {}
+  void add(const std::vector<AnswerGroup>& groups);
+  int64_t size() const { return std::ssize(experiences_); }
 
   // A checkpoint in mid-round holds the round, since the weights that sampled it are gone.
   Json to_json() const;
@@ -31,10 +34,13 @@ class Round {
   // Call both before the first update. Only the steps after the first need old log-probs.
   void measure_old_logprobs(const Decoder& policy, const MicroBatchLimit& limit, double temperature);
   // `reference` routes for itself, and any adapter of it is left out.
-  void measure_reference_logprobs(const Decoder& reference, const MicroBatchLimit& limit, double temperature);
+  void measure_reference_logprobs(int64_t first_sample, const Decoder& reference,
+                                  const MicroBatchLimit& limit, double temperature);
 
-  // Without the samples whose reward failed and, if the rules say so, those that were cut off.
-  Step step(int64_t index) const;
+  // As far as it is here, from the round's sample `first_sample` on. Without the samples whose reward failed
+  // and, if the rules say so, those that were cut off.
+  Step step(int64_t index, int64_t first_sample = 0) const;
+  void set_metrics(Json metrics) { metrics_ = std::move(metrics); }
   const Json& metrics() const { return metrics_; }
 
  private:

@@ -62,6 +62,7 @@ void RolloutEngine::add(const GroupRequest& request) {
                                  .tokens = request.prompt,
                                  .loss_mask = std::vector<uint8_t>(length, 0)},
                   .key = request.key,
+                  .rule = request.rule.value_or(sampling_.rule),
                   .max_length = length + request.max_new_tokens,
                   .answers = request.answers});
 }
@@ -85,8 +86,9 @@ std::vector<Trajectory> RolloutEngine::step(int64_t weight_version) {
   }
   const Tensor last_hidden = hidden.index_select(0, to_tensor(rows, hidden.device()));
   const int64_t chunk_rows = head_chunk_rows(model_.spec());
-  for (int64_t begin = 0; begin < std::ssize(rows); begin += chunk_rows) {
-    const int64_t count = std::min(chunk_rows, std::ssize(rows) - begin);
+  for (int64_t begin = 0, count = 0; begin < std::ssize(rows); begin += count) {
+    const int64_t most = std::min(chunk_rows, std::ssize(rows) - begin);
+    for (count = 1; count < most && sequences[begin + count]->rule == sequences[begin]->rule;) ++count;
     extend(std::span(sequences).subspan(begin, count), last_hidden.narrow(0, begin, count), weight_version);
   }
   return scheduler_.take_finished();
@@ -124,7 +126,8 @@ void RolloutEngine::extend(std::span<Sequence* const> sequences, const Tensor& h
   for (const Sequence* sequence : sequences) {
     keys.push_back((sequence->key / sequence->trajectory.sample / sequence->length()).bits32());
   }
-  const Tensor sampled = sample_rows(model_, hidden, keys, sampling_.rule);
+  const ops::SamplingRule& rule = sequences.front()->rule;
+  const Tensor sampled = sample_rows(model_, hidden, keys, rule);
   const auto rows = sampled.accessor<const float, 2>();
   for (int64_t i = 0; i < std::ssize(sequences); ++i) {
     const auto token = static_cast<TokenId>(rows[i][0]);
@@ -136,7 +139,7 @@ void RolloutEngine::extend(std::span<Sequence* const> sequences, const Tensor& h
     trajectory.loss_mask.push_back(1);
     trajectory.logprobs.push_back(logprob);
     trajectory.versions.push_back(weight_version);
-    if (sampling_.rule.truncates()) trajectory.cutoffs.push_back(rows[i][2]);
+    if (rule.truncates()) trajectory.cutoffs.push_back(rows[i][2]);
     const bool stopped = sampling_.stop_tokens.contains(token);
     trajectory.finish_reason = stopped ? FinishReason::kStop : FinishReason::kLength;
     sequences[i]->finished = stopped || sequences[i]->length() >= sequences[i]->max_length;

@@ -10,12 +10,18 @@ namespace onefold {
 
 // A prompt to be answered several times.
 struct GroupRequest {
+  static auto fields(auto& self) {
+    return std::tie(self.prompt_index, self.group, self.prompt, self.answers, self.max_new_tokens, self.key,
+                    self.rule);
+  }
+
   int64_t prompt_index = 0;
   int64_t group = 0;
   TokenIds prompt;
   int64_t answers = 1;
   int64_t max_new_tokens = 0;
   RandomKey key;
+  std::optional<ops::SamplingRule> rule;  // instead of the engine's
 };
 
 struct SamplingConfig {
@@ -35,6 +41,9 @@ class RolloutEngine {
   // One forward pass with weights of this version. Returns the answers that it finished. Replicas that share
   // experts must step together, idle or not.
   std::vector<Trajectory> step(int64_t weight_version);
+
+  // After new weights: a prompt that is half computed starts again, so no answer begins on older ones.
+  void restart_prefill() { scheduler_.restart_prefill(); }
 
   int64_t preemptions() const { return scheduler_.preemptions(); }
   int64_t computed_tokens() const { return computed_tokens_; }

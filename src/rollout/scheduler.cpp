@@ -102,6 +102,14 @@ std::vector<Sequence*> Scheduler::advance(const StepPlan::Chunk& chunk) {
   return answers;
 }
 
+void Scheduler::restart_prefill() {
+  if (waiting_.empty() || waiting_.front().blocks.empty()) return;
+  Sequence& sequence = waiting_.front();
+  release(sequence);
+  sequence.computed = 0;
+  if (sequence.trajectory.response_length() == 0) sequence.trajectory.routes.clear();
+}
+
 std::vector<Trajectory> Scheduler::take_finished() {
   std::vector<Trajectory> finished;
   for (Sequence& sequence : running_) {

@@ -3,6 +3,7 @@
 #include <list>
 
 #include "base/random.h"
+#include "ops/sample.h"
 #include "rollout/block_pool.h"
 #include "rollout/trajectory.h"
 
@@ -14,6 +15,7 @@ struct Sequence {
 
   Trajectory trajectory;
   RandomKey key;  // of its group
+  ops::SamplingRule rule;
   int64_t max_length = 0;
   // How many answers it stands for. A group is one sequence until its prompt is computed.
   int64_t answers = 1;
@@ -65,6 +67,7 @@ class Scheduler {
   // slot of its own.
   std::vector<Sequence*> advance(const StepPlan::Chunk& chunk);
   std::vector<Trajectory> take_finished();
+  void restart_prefill();
 
   int64_t preemptions() const { return preemptions_; }
   int64_t free_blocks() const { return pool_.free_blocks(); }

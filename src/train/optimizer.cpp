@@ -28,7 +28,8 @@ void Optimizer::load(const WeightSource& source) const {
   publish_masters();
 }
 
-void Optimizer::clear_gradients() const {
+void Optimizer::clear_gradients() {
+  portions_.drop_sums();
   for (const Portion& portion : portions_.all()) portion.parameter->weight.gradient.zero_();
 }
 
@@ -41,8 +42,10 @@ double Optimizer::gradient_norm() {
   return mesh_.all().sum(at::cat(row_norms).square_().sum()).sqrt_().item<double>();
 }
 
-void Optimizer::update(double lr, double gradient_norm) {
-  const double scale = config_.clip_norm > 0 ? std::min(1.0, config_.clip_norm / (gradient_norm + 1e-6)) : 1;
+void Optimizer::update(double lr, double gradient_norm, double gradient_scale) {
+  const double clipping =
+      config_.clip_norm > 0 ? std::min(1.0, config_.clip_norm / (gradient_norm + 1e-6)) : 1;
+  const double scale = gradient_scale * clipping;
   ++updates_;
   for (const bool decays : {true, false}) {
     const AdamWStep step{

@@ -31,12 +31,14 @@ class Optimizer {
   // Sets the masters, which keep digits that the model's dtype lacks, and the model's weights with them.
   void load(const WeightSource& source) const;
 
-  void clear_gradients() const;
+  // Also of a step that was abandoned.
+  void clear_gradients();
   // The backward pass has completed the gradients from this layer on.
   void start_summing(int64_t layer) { portions_.start_sums(layer); }
   // Completes the sums. Waits for the device.
   double gradient_norm();
-  void update(double lr, double gradient_norm);
+  // The gradients count `gradient_scale` times, which `gradient_norm` includes.
+  void update(double lr, double gradient_norm, double gradient_scale);
 
   const std::vector<Slot>& slots() const { return slots_; }
   int64_t updates() const { return updates_; }

@@ -112,6 +112,10 @@ void Portions::start_sums(int64_t layer) {
 
 void Portions::finish_sums() {
   start_sums(-1);
+  drop_sums();
+}
+
+void Portions::drop_sums() {
   for (const Pending& wait : std::exchange(in_flight_, {})) wait();
   started_ = 0;
 }

@@ -34,6 +34,8 @@ class Portions {
   // Starts the sums of the layers from `layer` on, which then run beside the rest of the backward pass.
   void start_sums(int64_t layer);
   void finish_sums();
+  // Waits for those that were started, and starts no more.
+  void drop_sums();
   // Fills every rank's shards from the portions' weight()s.
   void share_weights() const;
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <span>
 
 #include "base/numbers.h"
@@ -18,6 +19,7 @@ struct Sample {
   bool continues_pack = false;         // counts as one sample with the sample before it
   bool has_gradient = true;            // false where it is known to be zero, which saves the backward pass
   std::span<const uint16_t> routes;    // the experts to replay, token after token; or none
+  std::optional<int64_t> identity;     // keys its dropout; by default, its place in the step does
 };
 
 using Samples = std::span<const Sample>;

@@ -8,43 +8,51 @@
 
 namespace onefold {
 
-// What this rank's passes add up to.
-struct Trainer::Totals {
-  int64_t step_tokens = 0;
-  Tensor loss = at::zeros({}, backend().options().dtype(at::kFloat));
-  Tensor balancing_loss = loss.clone();
-  double flops = 0;
-};
-
 StepResult Trainer::step(Samples samples, Objective& objective, double lr, RandomKey dropout_key) {
+  totals_ = {};
+  accumulate(samples, objective, dropout_key, /*is_last=*/true);
+  return apply(lr);
+}
+
+void Trainer::accumulate(Samples samples, Objective& objective, RandomKey dropout_key, bool is_last) {
   const std::optional<LoraSpec>& lora = model_.lora();
-  StepResult result = find_gradient(samples, objective,
-                                    lora && lora->dropout > 0 ? std::optional(dropout_key) : std::nullopt);
+  add_gradient(samples, {objective, lora && lora->dropout > 0 ? std::optional(dropout_key) : std::nullopt,
+                         is_last, count_tokens(samples)});
+}
+
+StepResult Trainer::apply(double lr, double scale) {
+  StepResult result = sum_over_ranks(scale);
   result.applied = std::isfinite(result.loss) && std::isfinite(result.gradient_norm);
-  if (result.applied) optimizer_.update(lr, result.gradient_norm);
+  if (result.applied) optimizer_.update(lr, result.gradient_norm, scale);
   return result;
 }
 
 bool Trainer::has_finite_gradient(const TokenIds& tokens) {
   const std::vector<uint8_t> every_token(tokens.size(), 1);
   CrossEntropy objective(std::ssize(tokens) - 1);
-  return std::isfinite(
-      find_gradient(std::vector<Sample>{{tokens, every_token}}, objective, {}).gradient_norm);
+  totals_ = {};
+  add_gradient(std::vector<Sample>{{tokens, every_token}},
+               {objective, {}, /*is_last=*/true, std::ssize(tokens)});
+  return std::isfinite(sum_over_ranks(1).gradient_norm);
 }
 
-StepResult Trainer::find_gradient(Samples samples, Objective& objective,
-                                  std::optional<RandomKey> dropout_key) {
-  optimizer_.clear_gradients();
-  Totals totals{count_tokens(samples)};
+void Trainer::add_gradient(Samples samples, const Part& part) {
+  if (!totals_.loss.defined()) {
+    optimizer_.clear_gradients();
+    totals_.loss = at::zeros({}, backend().options().dtype(at::kFloat));
+    totals_.balancing_loss = totals_.loss.clone();
+  }
   const Samples trained(samples.begin(), std::ranges::find(samples, false, &Sample::has_gradient));
   {
     const c10::AutoGradMode with_graph(true);
-    run_passes({trained}, objective, dropout_key, totals);
+    run_passes({trained}, part);
   }
   const c10::NoGradGuard no_graph;
-  run_passes({samples.subspan(trained.size()), std::ssize(trained), count_targets(trained)}, objective,
-             dropout_key, totals);
+  run_passes({samples.subspan(trained.size()), std::ssize(trained), count_targets(trained)}, part);
+}
 
+StepResult Trainer::sum_over_ranks(double scale) {
+  const Totals totals = std::exchange(totals_, {});
   const Mesh& mesh = model_.mesh();
   const double gradient_norm = optimizer_.gradient_norm();
   if (config_.balancing_coefficient != 0) mesh[Axis::kPipeline].sum(totals.balancing_loss);
@@ -52,39 +60,43 @@ StepResult Trainer::find_gradient(Samples samples, Objective& objective,
   sums[0].copy_(totals.loss);
   sums[1].copy_(totals.balancing_loss);
   const auto values = to_vector<double>(mesh.sum_over_replicas(sums));
-  return {.loss = values[0], .balancing_loss = values[1], .gradient_norm = gradient_norm, .flops = values[2]};
+  return {.loss = scale * values[0],
+          .balancing_loss = values[1],
+          .gradient_norm = scale * gradient_norm,
+          .flops = values[2]};
 }
 
-void Trainer::run_passes(const Share& all, Objective& objective, std::optional<RandomKey> dropout_key,
-                         Totals& totals) {
+void Trainer::run_passes(const Share& all, const Part& part) {
+  Objective& objective = part.objective;
   const bool balances = config_.balancing_coefficient != 0 && model_.layers_with_experts() > 0;
   const auto forward = [&](MicroBatch& micro, const Tensor& input, bool is_last_pass) {
     ForwardOptions options{.recompute = config_.recompute};
-    if (is_last_pass) options.on_gradients = [this](int64_t layer) { optimizer_.start_summing(layer); };
+    if (is_last_pass && part.is_last)
+      options.on_gradients = [this](int64_t layer) { optimizer_.start_summing(layer); };
     if (balances) micro.routing.track_balance();
     Tensor output = model_.forward(micro.batch(), micro, options, input);
     if (balances) {
-      const double weight = ratio(count_tokens(micro.share.samples), totals.step_tokens) *
+      const double weight = ratio(count_tokens(micro.share.samples), part.tokens) *
                             ratio(model_.layers_with_experts(), model_.spec().layers_with_experts());
-      totals.balancing_loss +=
+      totals_.balancing_loss +=
           micro.routing.balancing_loss(weight, config_.balancing_coefficient, model_.split_of(micro.batch()));
     }
-    totals.flops += flops_of(micro.work());
+    totals_.flops += flops_of(micro.work());
     return output;
   };
   const auto head = [&](MicroBatch& micro, const Tensor& hidden) {
     const ChunkedHead chunks(model_, hidden, micro.targets, micro.cutoffs, objective.request());
     if (!c10::GradMode::is_enabled()) {
-      totals.loss += objective.loss(chunks.scores(), micro.share.first_target);
+      totals_.loss += objective.loss(chunks.scores(), micro.share.first_target);
       return Tensor();
     }
     const ChunkedHead::Backpropagated result = chunks.backpropagate(objective, micro.share.first_target);
-    totals.loss += result.loss;
+    totals_.loss += result.loss;
     return result.hidden_gradient;
   };
   const Mesh& mesh = model_.mesh();
   run_pipeline(model_, shares_of(all, config_.limit, mesh.layout().position(Axis::kData, mesh.rank())),
-               {forward, head}, dropout_key);
+               {forward, head}, part.dropout_key);
 }
 
 // The backward pass costs two products for each forward one, or one where the weight is frozen.

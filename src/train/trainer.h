@@ -34,23 +34,40 @@ class Trainer {
   // Every sample has a target, and those with a gradient come first. A stop signal abandons the step before
   // it changes any weight.
   StepResult step(Samples samples, Objective& objective, double lr, RandomKey dropout_key);
-  // Changes no weight.
+  // The same in parts. The sum of their losses is multiplied by `scale`. Marking the last part lets the ranks
+  // sum gradients during its backward pass.
+  void accumulate(Samples samples, Objective& objective, RandomKey dropout_key, bool is_last);
+  StepResult apply(double lr, double scale = 1);
+  // Abandons any step under way, and changes no weight.
   bool has_finite_gradient(const TokenIds& tokens);
 
   const MicroBatchLimit& limit() const { return config_.limit; }
   Optimizer& optimizer() { return optimizer_; }
 
  private:
-  struct Totals;
+  // What this rank's passes have added up to in the step under way.
+  struct Totals {
+    Tensor loss;
+    Tensor balancing_loss;
+    double flops = 0;
+  };
 
-  StepResult find_gradient(Samples samples, Objective& objective, std::optional<RandomKey> dropout_key);
-  void run_passes(const Share& all, Objective& objective, std::optional<RandomKey> dropout_key,
-                  Totals& totals);
+  struct Part {
+    Objective& objective;
+    std::optional<RandomKey> dropout_key;
+    bool is_last;
+    int64_t tokens;
+  };
+
+  void add_gradient(Samples samples, const Part& part);
+  void run_passes(const Share& all, const Part& part);
+  StepResult sum_over_ranks(double scale);
   double flops_of(const ForwardWork& work) const;
 
   const Decoder& model_;
   TrainerConfig config_;
   Optimizer optimizer_;
+  Totals totals_;  // undefined between steps
 };
 
 }  // namespace onefold

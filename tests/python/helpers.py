@@ -228,4 +228,12 @@ def steps_recorded(run):
 def assert_same_training(run, expected):
     """Within rounding, in every metric that is not a timing."""
     for ours, theirs in zip(metrics_of(run), metrics_of(expected), strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-5)
+        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=1e-4, abs=1e-5)
+
+
+def assert_same_samples(run, expected, rounds):
+    for number in range(1, rounds + 1):
+        for ours, theirs in zip(rollouts_of(run, number), rollouts_of(expected, number), strict=True):
+            assert ours.pop("logprobs") == pytest.approx(theirs.pop("logprobs"), abs=1e-4)
+            assert ours.pop("cutoffs", []) == pytest.approx(theirs.pop("cutoffs", []), abs=1e-4)
+            assert ours == theirs

@@ -139,7 +139,7 @@ def test_a_refusal_is_one_line_and_status_two():
         ({"custom_rm_path": None}, "needs a reward"),
         ({"reward_weights": [1, 2]}, "2 weights for 1 reward"),
         ({"device": "cuda"}, "no CUDA device"),
-        ({"tensor_model_parallel_size": 2}, "needs a multiple of 2 ranks, and the job has 1"),
+        ({"tensor_model_parallel_size": 2}, "needs a multiple of 2 ranks, and training has 1"),
         ({"train_type": "lora", "target_modules": "lm_head"}, "lm_head names no module"),
         ({"keep_best": "eval/loss"}, "no metric of this run"),
         ({"kv_pool_tokens": 20}, "cannot hold the longest sequence"),

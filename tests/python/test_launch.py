@@ -1,14 +1,10 @@
 """How the ranks of a job start, stop and fail."""
 
-import contextlib
 import os
 import re
 import shutil
 import signal
-import socket
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from safetensors.torch import save_file
@@ -19,10 +15,10 @@ from helpers import (
     assert_same_training,
     metrics_of,
     steps_recorded,
-    wait_until,
     weights_of,
     write_rows,
 )
+from processes import assert_gone, await_steps, free_port, outcome, ranks_of
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
@@ -39,52 +35,6 @@ def options(model, dataset, tmp_path):
         "lr_decay_style": "constant",
         "adam_eps": 1e-4,
     }
-
-
-@pytest.fixture
-def start():
-    """Starts commands, and ends whatever of them is left."""
-    with contextlib.ExitStack() as stack:
-
-        def start(arguments, **settings):
-            process = subprocess.Popen(
-                arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **settings
-            )
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            return process
-
-        yield start
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-def outcome(process):
-    """The exit status, and the lines that report an error."""
-    report = process.communicate(timeout=120)[1]
-    return process.returncode, re.findall(r"^error: .*", report, re.MULTILINE)
-
-
-def ranks_of(launcher):
-    """Process ids, by rank."""
-    children = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()
-    return {
-        int(re.search(rb"(?:^|\0)RANK=(\d+)", Path(f"/proc/{pid}/environ").read_bytes())[1]): int(pid)
-        for pid in children
-    }
-
-
-def assert_gone(ranks):
-    # A dead process has no program, even before it is reaped.
-    wait_until(lambda: not any(Path(f"/proc/{pid}/exe").exists() for pid in ranks.values()), 0.05)
-
-
-def await_steps(launcher, run):
-    wait_until(lambda: steps_recorded(run) >= 2 or launcher.poll() is not None, 0.05)
-    assert launcher.poll() is None, launcher.communicate()[1]
 
 
 def test_a_signal_to_the_launcher_saves(options, start):
@@ -216,41 +166,6 @@ def test_a_rank_of_another_build_is_refused(options, start, tmp_path):
     for status, (error,) in map(outcome, hosts):
         assert status == 2
         assert re.search(r"rank 1: it runs Onefold .*, and rank 0 runs Onefold", error)
-
-
-@pytest.fixture
-def two_hosts(start):
-    """For each of two network namespaces, joined by a cable, the command that enters it."""
-
-    def run(*command):
-        return subprocess.run(command, capture_output=True, timeout=30).returncode
-
-    if not all(map(shutil.which, ("ip", "nsenter", "unshare"))) or run("unshare", "-rn", "true") != 0:
-        pytest.skip("network namespaces cannot be made here")
-
-    def hold(*command):
-        holder = start([*command, "sh", "-c", "echo ready; exec sleep 600"])
-        assert holder.stdout.readline() == "ready\n"
-        return holder.pid, ["nsenter", f"--target={holder.pid}", "--user", "--net", "--preserve-credentials"]
-
-    _, first = hold("unshare", "-rn")
-    pid, second = hold(*first, "unshare", "-n")
-    if (
-        run(*first, "ip", "link", "add", "cable", "type", "veth", "peer", "name", "cable", "netns", str(pid))
-        != 0
-    ):
-        pytest.skip("this kernel has no virtual Ethernet")
-    for number, enter in enumerate((first, second), 1):
-        assert (
-            run(
-                *enter,
-                "sh",
-                "-ec",
-                f"ip address add 10.77.0.{number}/24 dev cable; ip link set cable up; ip link set lo up",
-            )
-            == 0
-        )
-    return first, second
 
 
 def under_torchrun(hosts, start, **options):

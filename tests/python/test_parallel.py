@@ -5,12 +5,12 @@ from safetensors.torch import save_file
 
 import onefold
 from helpers import (
+    assert_same_samples,
     assert_same_training,
     assert_scores_match,
     load_model,
     make_model,
     ragged_rows,
-    rollouts_of,
     weights_of,
     write_rows,
 )
@@ -52,14 +52,6 @@ def assert_same_result(run, expected, rows, name="final"):
     assert_same_training(run, expected)
     assert weights_of(run / name).keys() == weights_of(expected / name).keys()
     assert_scores_match(onefold.score(model=run / name, dataset=rows), load_model(expected / name))
-
-
-def assert_same_samples(run, expected, rounds):
-    for number in range(1, rounds + 1):
-        for ours, theirs in zip(rollouts_of(run, number), rollouts_of(expected, number), strict=True):
-            assert ours.pop("logprobs") == pytest.approx(theirs.pop("logprobs"), abs=1e-4)
-            assert ours.pop("cutoffs", []) == pytest.approx(theirs.pop("cutoffs", []), abs=1e-4)
-            assert ours == theirs
 
 
 def test_lora_sft_on_tensor_2(model_of, rows, tmp_path):

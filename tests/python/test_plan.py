@@ -102,7 +102,7 @@ def test_the_plan_is_printed_before_it_is_refused(large):
         ),
         (
             {"tensor_model_parallel_size": 4, "pipeline_model_parallel_size": 4},
-            "multiple of 16 ranks, and the job has 8",
+            "multiple of 16 ranks, and training has 8",
         ),
         ({"pipeline_model_parallel_size": 41}, "use at most 40"),
         ({"expert_model_parallel_size": 3}, "does not divide the model's 256 experts; use 1, 2, 4 or 8"),

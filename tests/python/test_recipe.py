@@ -1,14 +1,22 @@
+import shutil
+
 import pytest
 
 import quickstart
+from helpers import metrics_of
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3])
-def test_each_stage_of_the_offline_recipe_adds_accuracy(seed, tmp_path):
+def test_each_stage_of_the_offline_recipe_adds_accuracy_also_asynchronously(seed, tmp_path):
     before, after_sft, after_grpo = quickstart.run_tiny(tmp_path, seed)
     assert before < 0.05
     assert after_sft > before + 0.4
     assert after_grpo > after_sft + 0.15
+
+    shutil.rmtree(tmp_path / "grpo")
+    after_async = quickstart.run_tiny(tmp_path, seed, fully_async=True, nproc_per_node=2, max_staleness=2)[-1]
+    assert max(step["rollout/staleness_max"] for step in metrics_of(tmp_path / "grpo")) > 0
+    assert after_async >= after_grpo - 0.03
 
 
 def test_the_quickstart_says_when_it_goes_offline(monkeypatch, capsys):

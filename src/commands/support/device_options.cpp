@@ -89,10 +89,16 @@ void DeviceOptions::declare(Options& options) {
            "End the job when a rank is silent, or none makes progress, for this long")
       .above(0)
       .at_most(1e6);
-  options.add("max-restarts", max_restarts, "Only 0, in this release")
-      .only_default("this release does not restart a job, so run it again with --resume");
-  options.add("fully-async", fully_async, "Not in this release")
-      .only_default("this release samples and trains on the same ranks, so leave the option out");
+  options
+      .add("max-restarts", max_restarts,
+           "After a failure, start again from the last checkpoint, up to this often")
+      .at_least(0);
+  options.add("ray-address", ray_address,
+              "Place the ranks on this Ray cluster: HOST:PORT, auto, or local to start one");
+  if (!options.has("fully-async")) {
+    options.add("fully-async", fully_async, "For grpo only")
+        .only_default("only grpo both samples and trains, so leave the option out");
+  }
 
   options.section("Layout (it does not change the result; the other ranks are data parallel)");
   options.add("tensor-model-parallel-size", layout.tensor, "Ranks that divide each layer")
@@ -118,21 +124,34 @@ void DeviceOptions::declare(Options& options) {
               "Keep the optimizer's state, and take its step, on the host");
 }
 
-void DeviceOptions::settle(const ModelSpec& spec) {
-  if (const auto place = RankPlace::from_environment()) {
+void DeviceOptions::count_ranks() {
+  const auto place = RankPlace::from_environment();
+  if (place && !ray_address) {
     adopt(ranks_per_host, "nproc-per-node", place->ranks_on_host);
     adopt(hosts, "nnodes", place->hosts);
-    layout.ranks = place->ranks;
+    ranks = place->ranks;
   } else {
+    // Without LOCAL_RANK, a cluster's WORLD_SIZE and RANK count hosts. Ray chooses the hosts itself.
+    if (!hosts)
+      hosts = ray_address ? 1 : number_in_environment({"NNODES", "PET_NNODES", "WORLD_SIZE"}, 1).value_or(1);
+    if (!ranks_per_host && required_ranks) ranks_per_host = ceil_div(*required_ranks, *hosts);
     if (!ranks_per_host) {
-      ranks_per_host = number_in_environment({"NPROC_PER_NODE"}, 1)
-                           .value_or(std::max<int64_t>(1, accelerator_count(device)));
+      ranks_per_host =
+          number_in_environment({"NPROC_PER_NODE"}, 1)
+              .value_or(place ? place->ranks / *hosts : std::max<int64_t>(1, accelerator_count(device)));
     }
-    // Without LOCAL_RANK, a cluster's WORLD_SIZE and RANK count hosts.
-    if (!hosts) hosts = number_in_environment({"NNODES", "PET_NNODES", "WORLD_SIZE"}, 1).value_or(1);
-    layout.ranks = *ranks_per_host * *hosts;
+    ranks = *ranks_per_host * *hosts;
   }
-  if (layout.ranks > kMostRanks) refuse("{} ranks are too many; lower --nnodes", layout.ranks);
+  if (ranks > kMostRanks) refuse("{} ranks are too many; lower --nnodes", ranks);
+  if (required_ranks.value_or(ranks) != ranks) {
+    refuse("--resource asks for {} ranks, and --nnodes x --nproc-per-node gives {}; make the two agree",
+           required_ranks.value_or(0), ranks);
+  }
+}
+
+void DeviceOptions::settle(const ModelSpec& spec) {
+  count_ranks();
+  layout.ranks = ranks - sampler_ranks;
   check_layout(spec, layout);
 }
 
@@ -142,14 +161,20 @@ BackendRequest DeviceOptions::request(const ModelSpec& spec) const {
           parse_dtype(dtype),
           {spec.head_size, spec.experts.count / layout.expert, std::gcd(spec.hidden, spec.experts.width)},
           place ? place->rank_on_host : 0,
-          ranks_per_host.value_or(1)};
+          place ? place->ranks_on_host : ranks_per_host.value_or(1)};
 }
 
 Json DeviceOptions::launch_request() const {
   Json request{{"ranks_per_host", or_null(ranks_per_host)},
                {"hosts", or_null(hosts)},
-               {"seconds", 60 * timeout_minutes}};
-  if (hosts == 1) return request;
+               {"seconds", 60 * timeout_minutes},
+               {"restarts", max_restarts}};
+  if (ray_address) {
+    const Json roles = sampler_ranks > 0 ? Json{{"trainer", layout.ranks}, {"rollout", sampler_ranks}}
+                                         : Json{{"trainer", ranks}};
+    request["ray"] = {{"address", *ray_address}, {"device", device}, {"roles", roles}};
+  }
+  if (hosts == 1 || ray_address) return request;
   const auto index =
       host_index ? host_index : number_in_environment({"NODE_RANK", "PET_NODE_RANK", "RANK", "SLURM_NODEID"});
   if (!index || index >= hosts) {

@@ -25,8 +25,13 @@ struct RankPlace {
 
 struct DeviceOptions {
   void declare(Options& options);
-  // Settles the numbers of ranks and hosts, and refuses a layout that they or the model do not allow.
+  // Settles `ranks` and the numbers of hosts and of ranks on each.
+  void count_ranks();
+  // Also that, and refuses a layout that the ranks or the model do not allow.
   void settle(const ModelSpec& spec);
+  // Whether the ranks are to be started elsewhere, so that this host's devices say nothing.
+  bool awaits_ray() const { return ray_address && !RankPlace::from_environment(); }
+  bool needs_launcher() const { return ranks > 1 || max_restarts > 0 || ray_address; }
   // These need settle().
   BackendRequest request(const ModelSpec& spec) const;
   Json launch_request() const;
@@ -41,14 +46,19 @@ struct DeviceOptions {
   std::optional<std::string> master_address;
   std::optional<int64_t> master_port;
   double timeout_minutes = 10;
+  int64_t max_restarts = 0;
+  std::optional<std::string> ray_address;
+
+  // These are no options. `layout` is of the ranks that do not only sample.
+  std::optional<int64_t> required_ranks;
+  int64_t ranks = 1;
+  int64_t sampler_ranks = 0;
 
   Layout layout;
   bool sequence_parallel = false;
   bool offloads_optimizer = false;
 
-  // The values of the options that have only one.
-  int64_t max_restarts = 0;
-  bool fully_async = false;
+  bool fully_async = false;  // outside `grpo`, only as false
 };
 
 }  // namespace onefold

@@ -20,6 +20,7 @@ void EvaluationOptions::declare(Options& options) {
 Evaluation::Evaluation(EvaluationOptions& options, const RolloutConfig& training, const Encoder& encoder,
                        const PromptRules& rules, int64_t seed, const World& world)
     : config_(training), key_(RandomKey(seed) / "evaluation") {
+  config_.is_evaluation = true;
   config_.sampling.records_routes = false;
   config_.answers = options.answers.value_or(training.answers);
   config_.max_new_tokens = options.max_response_length.value_or(training.max_new_tokens);
@@ -63,11 +64,11 @@ std::vector<std::string> Evaluation::metric_names() const {
   return names;
 }
 
-Json Evaluation::run(const RolloutWorker& worker, int64_t weight_version) const {
+Json Evaluation::run(Sampler& sampler, int64_t weight_version) const {
   Json metrics = Json::object();
   for (const auto& [name, prompts] : sets_) {
-    const Rollout rollout = worker.run(draw_each(prompts, key_), config_, weight_version);
-    rollout.tally.report_failures();
+    const Rollout rollout = sampler.run(draw_each(prompts, key_), config_, weight_version);
+    rollout.tally().report_failures();
     const Json result = evaluation_of(rollout.groups);
     note("eval/{} at version {}: {}", name, weight_version, evaluation_text(result));
     for (const auto& [key, value] : result.items())

@@ -28,7 +28,7 @@ class Evaluation {
 
   // eval/NAME, the mean reward, and eval/NAME/pass@k. Every evaluation draws the same noise, so that a change
   // between two comes from the weights.
-  Json run(const RolloutWorker& worker, int64_t weight_version) const;
+  Json run(Sampler& sampler, int64_t weight_version) const;
 
  private:
   using Sets = std::map<std::string, std::vector<Prompt>>;

@@ -14,7 +14,11 @@ class Job {
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
-  // Ends with one call of TrainingRun::optimize or ::skip, and returns the step's metrics.
+  // Before the first step of this start, once any checkpoint is restored; and after its last.
+  virtual void open() {}
+  virtual void close() {}
+
+  // Makes one call of TrainingRun::apply or ::skip, and returns the step's metrics.
   virtual Json step(int64_t number) = 0;
   virtual Json evaluate() = 0;
   virtual void before_first_step() {}

@@ -58,8 +58,10 @@ std::string options_for(const Workload& found, const Workload& given) {
   std::vector<std::string> options;
   const Layout& layout = found.layout;
   if (layout.ranks != given.layout.ranks) {
-    const int64_t per_host = std::gcd(layout.ranks, kUsualRanksPerHost);
-    options.push_back(formatted("--nnodes {} --nproc-per-node {}", layout.ranks / per_host, per_host));
+    const int64_t ranks = layout.ranks + given.engines_ranks;
+    const int64_t per_host = std::gcd(ranks, kUsualRanksPerHost);
+    options.push_back(formatted("--nnodes {} --nproc-per-node {}", ranks / per_host, per_host));
+    if (given.engines_ranks > 0) options.push_back(formatted("--rollout-num-gpus {}", given.engines_ranks));
   }
   if (layout != given.layout) {
     options.push_back(formatted("--tensor-model-parallel-size {} --pipeline-model-parallel-size {}",
@@ -85,11 +87,25 @@ std::string options_for(const Workload& found, const Workload& given) {
 }
 
 std::string remedy(const MemoryPlan& plan) {
+  if (plan.workload().is_engines_alone)
+    return "these are the engines, so raise --rollout-num-gpus-per-engine, or lower --kv-pool-tokens";
   const std::string options = fitting_options(plan);
   if (!options.empty()) return "it fits with " + options;
   const Workload& workload = plan.workload();
   return formatted("no layout fits, so use {}shorter sequences or a smaller model",
                    workload.trains && !workload.lora ? "--train-type lora, " : "");
+}
+
+void report_memory(const MemoryPlan& plan) {
+  const MemoryPlan::Usage usage = plan.usage();
+  std::vector<std::string> parts;
+  for (const Purposes* purposes : {&usage.held, &usage.passes, &usage.sampling}) {
+    for (const auto& [purpose, bytes] : *purposes) parts.push_back(purpose + " " + byte_size(bytes));
+  }
+  note("memory   {}; at most {} of {}", joined(parts, ", "), byte_size(usage.peak()),
+       byte_size(plan.device().memory));
+  if (const std::string problem = memory_problem(plan); !problem.empty())
+    warn("with its longest samples {}", problem);
 }
 
 }  // namespace
@@ -138,15 +154,13 @@ void report(const MemoryPlan& plan) {
   if (workload.sampling && workload.sampling->layout != workload.layout) {
     note("sampler  {}, resharded for each round", layout_text(workload.spec, workload.sampling->layout));
   }
-  const MemoryPlan::Usage usage = plan.usage();
-  std::vector<std::string> parts;
-  for (const Purposes* purposes : {&usage.held, &usage.passes, &usage.sampling}) {
-    for (const auto& [purpose, bytes] : *purposes) parts.push_back(purpose + " " + byte_size(bytes));
-  }
-  note("memory   {}; at most {} of {}", joined(parts, ", "), byte_size(usage.peak()),
-       byte_size(plan.device().memory));
-  if (const std::string problem = memory_problem(plan); !problem.empty())
-    warn("with its longest samples {}", problem);
+  report_memory(plan);
+}
+
+void report_engines(const MemoryPlan& plan) {
+  const Layout& layout = plan.workload().layout;
+  note("sampler  {}, in engines of {}", layout_text(plan.workload().spec, layout), layout.engine_ranks());
+  report_memory(plan);
 }
 
 }  // namespace onefold

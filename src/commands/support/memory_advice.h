@@ -20,5 +20,7 @@ std::string model_text(const MemoryPlan& plan);
 
 // Logs the model, the layouts and the memory. Warns if the longest samples may not fit.
 void report(const MemoryPlan& plan);
+// The same for engines on ranks of their own.
+void report_engines(const MemoryPlan& plan);
 
 }  // namespace onefold

@@ -36,6 +36,7 @@ class Options {
   void parse(const std::vector<std::string>& arguments, Host& host);
 
   const std::string& command() const { return command_; }
+  bool has(const std::string& name) const { return std::ranges::count(options_, name, &Option::name) > 0; }
   bool was_given(const std::string& name) const { return given_.contains(name); }
   // The fields as they are now, under names with underscores.
   Json values() const;

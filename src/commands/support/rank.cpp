@@ -11,8 +11,8 @@ namespace {
 
 std::unique_ptr<Backend> open_device(const DeviceOptions& settings, const ModelSpec& spec, Host& host) {
   const BackendRequest request = settings.request(spec);
-  check_devices(request);
-  if (settings.layout.ranks > 1) {
+  if (!settings.awaits_ray()) check_devices(request);
+  if (settings.needs_launcher()) {
     throw_if_stop_requested();
     if (!RankPlace::from_environment()) throw LaunchRequested(settings.launch_request());
     only_record_signals();
@@ -27,7 +27,7 @@ World connect(Host& host) {
   if (!place) return {};
   return {place->rank, place->ranks, [&host](const Shape& ranks, Traffic traffic) {
             return host.connect(formatted("{}-{:x}", static_cast<int>(traffic), hash_of(bytes_of(ranks))),
-                                ranks, traffic == Traffic::kHost ? "cpu" : backend().profile().kind);
+                                ranks, traffic <= Traffic::kMessages ? "cpu" : backend().profile().kind);
           }};
 }
 

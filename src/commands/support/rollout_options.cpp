@@ -71,9 +71,9 @@ Workload::Sampling RolloutOptions::sampling(const ModelSpec& spec, const Layout&
 }
 
 SchedulerLimits RolloutOptions::settle(MemoryPlan& memory, int64_t longest_prompt,
-                                       const RolloutConfig& longest_answers) {
+                                       const RolloutConfig& longest_answers, int64_t batches) {
   Workload::Sampling sizes = memory.workload().sampling.value_or(Workload::Sampling{});
-  const int64_t groups = ceil_div(batch_size, sizes.layout.data());
+  const int64_t groups = ceil_div(batches * batch_size, sizes.layout.data());
   const int64_t longest_sequence = sizes.longest_sequence = longest_prompt + longest_answers.max_new_tokens;
   sizes.prefill_tokens = std::min(prefill_tokens, groups * longest_prompt);
   sizes.is_sized_by_hand = max_running || kv_pool_tokens;
@@ -99,7 +99,8 @@ SchedulerLimits RolloutOptions::settle(MemoryPlan& memory, int64_t longest_promp
   sizes.sequences = used.slots();
   sizes.pool_tokens = used.blocks * block_tokens;
   memory.set_sampling(sizes);
-  return limits;
+  // An engine on ranks of its own keeps one pool for the whole job.
+  return memory.workload().is_engines_alone ? used : limits;
 }
 
 int64_t longest_of(const std::vector<Prompt>& prompts) {

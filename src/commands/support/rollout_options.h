@@ -15,8 +15,9 @@ struct RolloutOptions {
   // How a job of this layout samples. The sizes are left to settle().
   Workload::Sampling sampling(const ModelSpec& spec, const Layout& job) const;
   // Settles `kv_pool_tokens` and `max_running`, and adds the sizes to the plan. Refuses a pool that cannot
-  // hold the longest sequence.
-  SchedulerLimits settle(MemoryPlan& memory, int64_t longest_prompt, const RolloutConfig& longest_answers);
+  // hold the longest sequence. `batches` of prompts are sampled at once.
+  SchedulerLimits settle(MemoryPlan& memory, int64_t longest_prompt, const RolloutConfig& longest_answers,
+                         int64_t batches = 1);
 
   int64_t batch_size = 0;
   int64_t answers = 0;

@@ -18,6 +18,12 @@ bool holds_a_run(const fs::path& folder) {
                              [&](const char* name) { return fs::exists(folder / name); });
 }
 
+// By our own launcher, which has checked the folder. torchrun would also restart a job that was refused it.
+bool is_a_restart() {
+  const char* const count = std::getenv("TORCHELASTIC_RESTART_COUNT");
+  return std::getenv("ONEFOLD_EXCHANGE") != nullptr && count != nullptr && std::string_view(count) != "0";
+}
+
 // NFS remembers that a name was missing until its folder is listed again.
 bool exists_by_now(const fs::path& path) {
   fs::path folder;
@@ -69,7 +75,7 @@ RunFolder::RunFolder(const OutputOptions& options, Host& host)
   if (path_.empty() || (fs::exists(path_) && !fs::is_directory(path_))) {
     refuse(R"(--output-dir "{}" is not a folder; choose another path)", path_.string());
   }
-  if (holds_a_run(path_) && !options.resume) {
+  if (holds_a_run(path_) && !options.resume && !is_a_restart()) {
     refuse("--output-dir {} already holds a run; pass --resume to continue it, or choose another folder",
            path_.string());
   }
@@ -77,7 +83,7 @@ RunFolder::RunFolder(const OutputOptions& options, Host& host)
 
 void RunFolder::open(const World& world) {
   world_ = world;
-  if (world.size() > 1) check_shared();
+
   if (!world.from_leader([&] { return holds_a_run(path_); })) return;
   if (world.leads()) lock();
   resumed_ = checkpoints_.newest_whole(world);
@@ -91,11 +97,12 @@ void RunFolder::open(const World& world) {
 }
 
 // The leader leaves a mark for the others to find, and then removes it and any folder made for it.
-void RunFolder::check_shared() const {
+void RunFolder::check_shared(const World& job) const {
+  if (job.size() == 1) return;
   // A network file system may take a moment to show a new file.
   constexpr double kSecondsToAppear = 10;
   std::vector<fs::path> made;
-  const std::string mark = world_.from_leader([&] {
+  const std::string mark = job.from_leader([&] {
     for (fs::path folder = fs::absolute(path_); !fs::exists(folder); folder = folder.parent_path())
       made.push_back(folder);
     const std::string name = formatted(".mark-{:x}.incomplete", std::random_device()());
@@ -111,9 +118,9 @@ void RunFolder::check_shared() const {
     mark_progress();
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
   }
-  const int64_t outsider = world_.max(fs::exists(path_ / mark) ? 0 : world_.rank());
+  const int64_t outsider = job.max(fs::exists(path_ / mark) ? 0 : job.rank());
   std::error_code ignored;
-  if (world_.leads()) fs::remove(path_ / mark, ignored);
+  if (job.leads()) fs::remove(path_ / mark, ignored);
   for (const fs::path& folder : made) fs::remove(folder, ignored);
   if (outsider != 0) {
     refuse("rank {} does not see rank 0's --output-dir {}; put it on a file system that all hosts share",
@@ -133,9 +140,12 @@ void RunFolder::begin(const Json& option_values, int64_t steps_done, int64_t ste
   world_.barrier();
   if (world_.leads()) prepare(option_values, steps_done, steps_recorded);
   world_.barrier();
+  open_log(world_.rank());
+}
+
+void RunFolder::open_log(int64_t rank) {
   make_directories(path_ / "logs");
-  log_ =
-      std::make_unique<File>(path_ / "logs" / formatted("rank-{}.log", world_.rank()), File::Mode::kAppend);
+  log_ = std::make_unique<File>(path_ / "logs" / formatted("rank-{}.log", rank), File::Mode::kAppend);
   log_->write(std::exchange(unwritten_log_, ""));
 }
 

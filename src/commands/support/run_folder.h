@@ -26,8 +26,10 @@ class RunFolder {
  public:
   // Refuses a folder that holds a run, unless resuming.
   RunFolder(const OutputOptions& options, Host& host);
-  // Refuses a folder that another process is using, or that the ranks do not share. Every rank makes this
-  // call and the later ones, but only the leader writes more than its own log.
+  // Refuses a folder that the job's ranks do not share.
+  void check_shared(const World& job) const;
+  // Refuses a folder that another process is using. Every rank of the trainer makes this call and the later
+  // ones, but only the leader writes more than its own log.
   void open(const World& world);
 
   const World& world() const { return world_; }
@@ -39,6 +41,8 @@ class RunFolder {
 
   // Drops the checkpoints after `steps_done`, and the metrics after `steps_recorded`.
   void begin(const Json& option_values, int64_t steps_done, int64_t steps_recorded);
+  // For a rank that does not train, once the others have begun.
+  void open_log(int64_t rank);
   void warn_if_short_of(int64_t disk_bytes) const;
   void record(const Json& metrics);
   // Before a checkpoint, so that one is never ahead of the metrics.
@@ -48,7 +52,7 @@ class RunFolder {
 
  private:
   void lock();
-  void check_shared() const;
+
   void prepare(const Json& option_values, int64_t steps_done, int64_t steps_recorded);
   void log(const std::string& line);
 

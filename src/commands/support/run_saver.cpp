@@ -101,7 +101,7 @@ bool has_same_hardware(const Checkpoint& checkpoint, const Options& options) {
   return checkpoint.state().at("device") == backend().profile().kind &&
          std::ranges::all_of(std::array{"nproc_per_node", "nnodes", "tensor_model_parallel_size",
                                         "pipeline_model_parallel_size", "expert_model_parallel_size",
-                                        "rollout_num_gpus_per_engine"},
+                                        "rollout_num_gpus_per_engine", "rollout_num_gpus"},
                              [&](const char* name) {
                                return member(checkpoint.state().at("options"), name) == member(values, name);
                              });

@@ -121,6 +121,7 @@ Workload TrainingOptions::settle(const Options& options, const ModelSource& sour
 }
 
 void TrainingOptions::check_fits(const Workload& workload) const {
+  if (device.awaits_ray()) return;
   const BackendRequest request = device.request(workload.spec);
   check_devices(request);
   const MemoryPlan plan(workload, describe_device(request));

@@ -61,7 +61,7 @@ void TrainingRun::reuse_size(const std::string& option, std::optional<int64_t>& 
     size = saved.get<int64_t>();
 }
 
-void TrainingRun::train(Job& job) {
+Json TrainingRun::train(Job& job) {
   report(memory_);
   RunSaver saver({settings_.output, options_, plan_, folder_, source_, *model_, trainer_->optimizer()});
   if (const auto& checkpoint = folder_.resumed()) progress_ = saver.restore(*checkpoint, job);
@@ -70,7 +70,7 @@ void TrainingRun::train(Job& job) {
   folder_.warn_if_short_of(settings_.disk_bytes(memory_));
   saver.prune(progress_);  // in case the run was killed between saving and pruning
 
-  const DeferredStop only_together(world().size() > 1);
+  const DeferredStop only_together(settings_.device.ranks > 1);
   try {
     take_steps(job, saver);
   } catch (const Interrupted&) {
@@ -81,14 +81,16 @@ void TrainingRun::train(Job& job) {
     save_or_fail(job, saver);
     throw;
   }
+  job.close();
   save_or_fail(job, saver);
-  finish();
+  return finish();
 }
 
 void TrainingRun::take_steps(Job& job, RunSaver& saver) {
   const int64_t exit_step = settings_.output.exit_step.value_or(0);
   const int64_t last_step =
       exit_step > progress_.steps_done ? std::min(exit_step, plan_.total_steps) : plan_.total_steps;
+  job.open();
   if (progress_.steps_done == 0) job.before_first_step();
   host_.progress("step", progress_.steps_done, plan_.total_steps, "");
   if (progress_.step_is_open) close_step(job, saver);
@@ -143,28 +145,39 @@ void TrainingRun::close_step(Job& job, RunSaver& saver) {
   save(job, saver);
 }
 
-Json TrainingRun::optimize(Samples samples, Objective& objective) {
+void TrainingRun::accumulate(Samples samples, Objective& objective, bool is_last) {
+  const Stopwatch watch;
+  trainer_->accumulate(samples, objective,
+                       RandomKey(settings_.model.seed) / "dropout" / (progress_.steps_done + 1), is_last);
+  backend().synchronize();
+  step_.seconds += watch.seconds();
+  step_.targets += count_targets(samples);
+  step_.tokens += count_tokens(samples);
+  const auto start = samples.front().tokens.first(std::min(samples.front().tokens.size(), kProbeTokens));
+  step_.probe.assign(start.begin(), start.end());
+}
+
+Json TrainingRun::apply(double scale) {
   const int64_t step = progress_.steps_done + 1;
   const double lr = schedule_.lr_at(step);
+  const StepTotals totals = std::exchange(step_, {});
   const Stopwatch watch;
-  const StepResult result =
-      trainer_->step(samples, objective, lr, RandomKey(settings_.model.seed) / "dropout" / step);
+  const StepResult result = trainer_->apply(lr, scale);
   backend().synchronize();
-  const double seconds = watch.seconds();
+  const double seconds = totals.seconds + watch.seconds();
 
   progress_.non_finite_streak = result.applied ? 0 : progress_.non_finite_streak + 1;
   if (result.applied) {
-    const auto start = samples.front().tokens.first(std::min(samples.front().tokens.size(), kProbeTokens));
-    probe_.assign(start.begin(), start.end());
+    probe_ = totals.probe;
   } else {
     warn("step {} is skipped: its loss or gradient is not finite", step);
   }
   Json metrics{{"train/loss", result.loss},
                {"train/grad_norm", result.gradient_norm},
                {"train/lr", lr},
-               {"train/tokens", count_targets(samples)},
+               {"train/tokens", totals.targets},
                {"train/skipped", !result.applied},
-               {"perf/tokens", count_tokens(samples)},
+               {"perf/tokens", totals.tokens},
                {"perf/train_time", seconds},
                {"perf/mfu", result.flops / seconds / product_rate_}};
   if (settings_.optimizer.balancing_coefficient != 0) metrics["train/moe_aux_loss"] = result.balancing_loss;
@@ -219,13 +232,13 @@ void TrainingRun::save(const Job& job, RunSaver& saver) {
   since_save_ = {};
 }
 
-void TrainingRun::finish() const {
+Json TrainingRun::finish() const {
   const int64_t step = progress_.steps_done;
   Json summary{{"output_dir", folder_.path().string()}, {"step", step}, {"metrics", progress_.last_metrics}};
   if (step < plan_.total_steps) {
     host_.emit(summary,
                formatted("stopped after step {} of {}; continue with --resume", step, plan_.total_steps));
-    return;
+    return summary;
   }
   const bool with_lora = model_->lora().has_value();
   const std::string final = folder_.path() / "final";
@@ -238,6 +251,7 @@ void TrainingRun::finish() const {
   host_.emit(summary,
              formatted("wrote {0}\ntry it: onefold generate --model {1}{0} --prompt-data PROMPTS.jsonl",
                        final, with_lora ? settings_.model.model + " --adapter " : ""));
+  return summary;
 }
 
 }  // namespace onefold

@@ -18,13 +18,23 @@ class TrainingRun {
   // Sets a size that was left open to what the resumed run had, if that ran on the same hardware.
   void reuse_size(const std::string& option, std::optional<int64_t>& size) const;
 
-  void train(Job& job);
+  // Returns the summary that it emits.
+  Json train(Job& job);
 
-  // For Job::step.
-  Json optimize(Samples samples, Objective& objective);
+  // For Job::step; see Trainer.
+  void accumulate(Samples samples, Objective& objective, bool is_last = true);
+  Json apply(double scale = 1);
   Json skip(const std::string& reason) const;
 
  private:
+  // What the step under way has had so far.
+  struct StepTotals {
+    int64_t targets = 0;
+    int64_t tokens = 0;
+    double seconds = 0;
+    TokenIds probe;
+  };
+
   const World& world() const { return folder_.world(); }
   void take_steps(Job& job, RunSaver& saver);
   void take_step(Job& job);
@@ -34,7 +44,7 @@ class TrainingRun {
   bool weights_are_sound() const;
   void save_or_fail(const Job& job, RunSaver& saver);
   void save(const Job& job, RunSaver& saver);
-  void finish() const;
+  Json finish() const;
 
   TrainingOptions& settings_;
   const Options& options_;
@@ -49,6 +59,7 @@ class TrainingRun {
   double product_rate_ = 0;  // of all ranks
 
   RunProgress progress_;
+  StepTotals step_;
   Stopwatch since_save_;
   TokenIds probe_;  // from the last step that was finite
 };

@@ -31,6 +31,9 @@ struct Workload {
   int64_t longest_answer = 0;
   int64_t answers_per_prompt = 1;
   std::optional<Sampling> sampling;
+  // In a job whose ranks have two roles: this is the engines' part; or so many further ranks are theirs.
+  bool is_engines_alone = false;
+  int64_t engines_ranks = 0;
 };
 
 }  // namespace onefold

@@ -1,0 +1,74 @@
+#include "commands/async_options.h"
+
+#include "base/error.h"
+#include "base/log.h"
+
+namespace onefold {
+namespace {
+
+int64_t ranks_of(const Json& resource, const std::string& role) {
+  const Json& pair = member(resource, role);
+  if (pair.is_null()) return 0;
+  const auto is_count = [](const Json& value) {
+    return value.is_number_integer() && value >= 0 && value <= 4096;
+  };
+  if (!pair.is_array() || pair.size() != 2 || !std::ranges::all_of(pair, is_count)) {
+    refuse(R"(--resource gives {} for "{}"; write two numbers whose product is its devices, such as [1, 8])",
+           to_text(pair), role);
+  }
+  return pair[0].get<int64_t>() * pair[1].get<int64_t>();
+}
+
+}  // namespace
+
+void AsyncOptions::declare(Options& options) {
+  options.section("Asynchronous sampling");
+  options.add("fully-async", enabled, "Sample on ranks of their own, while the others train");
+  options.add("rollout-num-gpus", sampler_ranks, "How many of the ranks sample (default: half)").at_least(0);
+  options.add("resource", resource, R"(Or both counts, as '{"actor": [1, 8], "rollout": [1, 8]}')");
+  options.add("max-staleness", max_staleness, "How many versions behind a trained token may be")
+      .at_least(0)
+      .at_most(1000);
+  options
+      .add("num-iters-per-train-update", chunks,
+           "A round reaches the trainer in this many chunks (default: 4)")
+      .at_least(1);
+  options
+      .add("probe-tolerance", probe_tolerance,
+           "How far an engine may be from the trainer on a fixed sequence (default: 1e-4 in log-prob in "
+           "float32, else 0.01 in mean probability)")
+      .at_least(0);
+}
+
+void AsyncOptions::divide_ranks(DeviceOptions& device) {
+  if (!resource.empty()) {
+    for (const auto& role : resource.items()) {
+      if (role.key() == "actor" || role.key() == "rollout" || ranks_of(resource, role.key()) == 0) continue;
+      refuse(R"(--resource gives devices to "{}", which is no role here; keep "actor" and "rollout")",
+             role.key());
+    }
+    const int64_t trainers = ranks_of(resource, "actor");
+    const int64_t samplers = ranks_of(resource, "rollout");
+    if (trainers == 0) refuse(R"(--resource gives "actor" no device; write "actor": [1, N])");
+    if (enabled && sampler_ranks.value_or(samplers) != samplers)
+      refuse("--rollout-num-gpus and --resource disagree; drop one");
+    if (enabled) sampler_ranks = samplers;
+    device.required_ranks = trainers + (enabled ? samplers : 0);
+  }
+  if (!enabled) {
+    if (sampler_ranks)
+      warn("--rollout-num-gpus has no effect without --fully-async; every rank trains and samples");
+    return;
+  }
+  device.count_ranks();
+  const int64_t samplers = sampler_ranks.value_or(device.ranks / 2);
+  if (samplers < 1 || samplers >= device.ranks) {
+    refuse(
+        "--fully-async needs a rank that trains and one that samples, but the job has {} and {} of them "
+        "would sample; raise --nproc-per-node, or change --rollout-num-gpus",
+        counted(device.ranks, "rank"), samplers);
+  }
+  sampler_ranks = device.sampler_ranks = samplers;
+}
+
+}  // namespace onefold
