@@ -10,7 +10,7 @@ import onefold
 from workloads import SMOLLM2_135M, Workload, varied_reward
 
 # Sampling and training take about equally long.
-BALANCED = Workload("", "grpo", "cpu", SMOLLM2_135M, rows=2, length=8, answers=2, new_tokens=96)
+BALANCED = Workload("", "grpo", "cpu", SMOLLM2_135M, rows=1, length=8, answers=5, new_tokens=256)
 TINY = SMOLLM2_135M | {"num_hidden_layers": 2, "hidden_size": 72, "intermediate_size": 96, "vocab_size": 256}
 
 
@@ -45,14 +45,15 @@ def run(workload: Workload, rounds: int, staleness: int) -> list[dict[str, Any]]
 
 def overlap() -> str:
     # The first round has nothing to overlap with, and after the last ones nothing is left to sample.
-    steps = run(BALANCED, rounds=8, staleness=2)[2:6]
+    steps = run(BALANCED, rounds=6, staleness=2)[1:4]
     whole, training, sampling, publishing = (
         statistics.fmean(step[f"perf/{name}_time"] for step in steps)
         for name in ("step", "train", "rollout", "update_weights")
     )
     return (
-        f"a round takes {whole:.1f} s, {whole / max(training, sampling):.2f}x the longer of training ({training:.1f} s) "
-        f"and sampling ({sampling:.1f} s); a publication takes {publishing:.2f} s"
+        f"a round takes {whole:.1f} s, {whole / max(training, sampling):.2f}x the longer of "
+        f"training ({training:.1f} s) and sampling ({sampling:.1f} s); "
+        f"a publication takes {publishing:.2f} s"
     )
 
 

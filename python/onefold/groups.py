@@ -47,6 +47,8 @@ class Groups:
         self._rank = rank
         self._gloo_device = _gloo_device(master, spans_hosts)
         self._groups: list[Any] = []
+        if not spans_hosts:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
     def connect(self, name: str, ranks: list[int], device: str) -> Any:
         if device == "cuda":

@@ -33,7 +33,7 @@ class Host(Console, Tracking):
         self._arguments: list[str] = []
         self._place = Place.of_this_process()
         self._rank: Rank | None = None
-        self._is_waiting = False
+        self._waits: list[None] = []  # one for each thread that is in one
         # Our launcher has shown whatever comes before the ranks join.
         self.is_muted = self._place is not None and (self._place.rank > 0 or self._place.exchange is not None)
 
@@ -66,7 +66,7 @@ class Host(Console, Tracking):
     def join_ranks(self, timeout_seconds: float) -> None:
         assert self._place is not None
         self._rank = Rank(self._place, timeout_seconds)
-        self._rank.join(is_excused=lambda: self._is_waiting)
+        self._rank.join(is_excused=lambda: bool(self._waits))
         self.is_muted = self._place.rank > 0
 
     def connect(self, name: str, ranks: list[int], device: str) -> Any:
@@ -89,11 +89,11 @@ class Host(Console, Tracking):
     @contextmanager
     def _waiting(self) -> Iterator[None]:
         """For a wait with a deadline of its own, which the other ranks must not take for a stall."""
-        self._is_waiting = True
+        self._waits.append(None)
         try:
             yield
         finally:
-            self._is_waiting = False
+            self._waits.pop()
 
     def read_yaml(self, path: Path) -> str:
         try:

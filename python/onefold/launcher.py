@@ -64,7 +64,7 @@ def _packed(functions: Mapping[str, Callable[..., Any]]) -> bytes:
 def _launch_on_ray(cluster: Cluster, arguments: list[str], functions: bytes | None) -> bytes | None:
     request = RayRequest(**cluster.ray or {})
     with connected(request, torch.cuda.device_count()) as ray:
-        ranks = RayRanks(ray, request, arguments, functions)
+        ranks = RayRanks(ray, request, arguments, functions, cluster.seconds)
         address = ranks.reachable_address()
         store = _serve(replace(cluster, address=address))
         ranks.store_address = (address, store.port)

@@ -32,11 +32,19 @@ class RankActor:
         ]
 
     def start(
-        self, arguments: list[str], environment: dict[str, str], directory: str, functions: bytes | None
+        self,
+        arguments: list[str],
+        environment: dict[str, str],
+        directory: str,
+        functions: bytes | None,
+        on_accelerator: bool,
     ) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="onefold-"))
         if functions is not None:
             (self._folder / FUNCTIONS_FILE).write_bytes(functions)
+        # Ray would give a rank on an accelerator one thread, for which an offloaded optimizer is too much.
+        share = max(1, len(os.sched_getaffinity(0)) // int(environment["LOCAL_WORLD_SIZE"]))
+        environment = {"OMP_NUM_THREADS": str(share) if on_accelerator else "1", **environment}
         prctl = ctypes.CDLL(None).prctl
         with (self._folder / "out").open("wb") as out, (self._folder / "err").open("wb") as err:
             self._process = subprocess.Popen(

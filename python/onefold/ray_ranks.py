@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from onefold.board import Countdown
 from onefold.errors import FailedError, RefusedError
 from onefold.place import Place
 from onefold.ray_actor import RankActor
@@ -89,14 +90,17 @@ def _amounts(resources: dict[str, float]) -> str:
 
 
 class RayRanks:
-    def __init__(self, ray: Any, request: RayRequest, arguments: list[str], functions: bytes | None) -> None:
+    def __init__(
+        self, ray: Any, request: RayRequest, arguments: list[str], functions: bytes | None, seconds: float
+    ) -> None:
+        self._seconds = seconds
         self._ray = ray
         self._request = request
         self._arguments = arguments
         self._functions = functions
         self._groups: list[Any] = []
         self._actors: list[Any] = []
-        self._polls: dict[int, Any] = {}
+        self._polls: dict[int, tuple[Any, Countdown]] = {}
         self._statuses: dict[int, int | None] = {}
         self.results: bytes | None = None
         self.store_address = ("", 0)
@@ -106,7 +110,8 @@ class RayRanks:
         self._resource = _RESOURCES.get(request.device, automatic)
         if present.get(self._resource, 0) < sum(request.roles.values()):
             raise RefusedError(
-                f"{self._asked()}, and the Ray cluster has {_amounts(present)}; add nodes, or ask for fewer ranks"
+                f"{self._asked()}, and the Ray cluster has {_amounts(present)}; "
+                "add nodes, or ask for fewer ranks"
             )
 
     def reachable_address(self) -> str:
@@ -116,14 +121,19 @@ class RayRanks:
         return "127.0.0.1" if is_alone else str(self._ray.util.get_node_ip_address())
 
     def start(self, attempt: int) -> None:
-        self._place()
+        # After a failure a node may be on its way back.
+        self._place(max(self._seconds, _SECONDS_TO_PLACE) if attempt > 0 else _SECONDS_TO_PLACE)
         try:
             located = self._ray.get(
                 [actor.locate.remote(self._resource) for actor in self._actors], timeout=_SECONDS_TO_START
             )
             starts = [
                 actor.start.remote(
-                    self._arguments, self._environment(rank, located, attempt), os.getcwd(), self._functions
+                    self._arguments,
+                    self._environment(rank, located, attempt),
+                    os.getcwd(),
+                    self._functions,
+                    self._resource != "CPU",
                 )
                 for rank, actor in enumerate(self._actors)
             ]
@@ -137,15 +147,17 @@ class RayRanks:
     def statuses(self) -> dict[int, int | None]:
         """Waits for no actor, since one may be frozen. Passes on what the ranks have printed."""
         for rank, actor in enumerate(self._actors):
-            if rank in self._polls and self._ray.wait([self._polls[rank]], timeout=0)[0]:
+            if rank in self._polls and self._ray.wait([self._polls[rank][0]], timeout=0)[0]:
                 try:
-                    self._statuses[rank], out, err = self._ray.get(self._polls.pop(rank))
+                    self._statuses[rank], out, err = self._ray.get(self._polls.pop(rank)[0])
                 except self._ray.exceptions.RayError:
                     self._statuses[rank], out, err = -signal.SIGKILL, b"", b""
                 for stream, text in ((sys.stdout, out), (sys.stderr, err)):
                     print(text.decode(errors="replace"), end="", file=stream, flush=True)
+            elif rank in self._polls and self._polls[rank][1].expired():
+                self._statuses[rank] = -signal.SIGSTOP
             if rank not in self._polls and self._statuses[rank] is None:
-                self._polls[rank] = actor.poll.remote()
+                self._polls[rank] = (actor.poll.remote(), Countdown(max(self._seconds, _SECONDS_TO_PLACE)))
         return dict(self._statuses)
 
     def kill(self) -> None:
@@ -164,7 +176,7 @@ class RayRanks:
         roles = " and ".join(f"{count} for the {role}" for role, count in self._request.roles.items())
         return f"the job asks for {sum(self._request.roles.values())} {self._resource} ({roles})"
 
-    def _place(self) -> None:
+    def _place(self, seconds: float) -> None:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
         free = self._ray.available_resources()
@@ -173,9 +185,10 @@ class RayRanks:
             self._ray.util.placement_group([{self._resource: 1}] * count, strategy="PACK")
             for count in self._request.roles.values()
         ]
-        if not all(group.wait(_SECONDS_TO_PLACE) for group in self._groups):
+        if not all(group.wait(seconds) for group in self._groups):
             raise RefusedError(
-                f"{self._asked()}, and the Ray cluster has {_amounts(free)} free; wait for other jobs to end, or ask for fewer ranks"
+                f"{self._asked()}, and the Ray cluster has {_amounts(free)} free; "
+                "wait for other jobs to end, or ask for fewer ranks"
             )
         share: dict[str, Any] = {"CPU": {"num_cpus": 1}, "GPU": {"num_cpus": 0, "num_gpus": 1}}.get(
             self._resource

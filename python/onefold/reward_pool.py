@@ -115,7 +115,9 @@ class RewardPool:
 
     def score(self, samples: str) -> list[Verdict]:
         rows = json.loads(samples)
-        self._timeouts, self._any_success = 0, False
+        # Time-outs add up over calls that see no success, since asynchronously a call is one group.
+        if self._any_success:
+            self._timeouts, self._any_success = 0, False
         if self._takes_a_batch:
             batches = [list(group) for _, group in itertools.groupby(rows, lambda sample: sample["group"])]
         else:

@@ -24,7 +24,7 @@ class Ranks(Protocol):
     def start(self, attempt: int) -> None: ...
 
     def statuses(self) -> dict[int, int | None]:
-        """By rank, as `subprocess` gives them."""
+        """By rank, as `subprocess` gives them; -SIGSTOP for one that is out of reach."""
 
     def kill(self) -> None:
         """Returns once they have all ended."""
@@ -57,7 +57,8 @@ class Supervisor:
             if not isinstance(ending, FailedError) or attempt == self._limits.restarts or self._signals:
                 raise ending
             print(
-                f"warning: {ending}\nrestart {attempt + 1} of {self._limits.restarts}, from the last checkpoint",
+                f"warning: {ending}\n"
+                f"restart {attempt + 1} of {self._limits.restarts}, from the last checkpoint",
                 file=sys.stderr,
                 flush=True,
             )
@@ -68,6 +69,9 @@ class Supervisor:
                 self._ranks.start(attempt)
                 take_signals()
                 return self._await_ending(Board(job_store(self._store, str(attempt))))
+            except OnefoldError as error:
+                # Work has been done by the time of a restart, so that is no refusal any more.
+                return error if attempt == 0 else FailedError(str(error))
             finally:
                 self._ranks.kill()
 
@@ -98,8 +102,13 @@ class Supervisor:
         self._statuses = self._ranks.statuses()
         poller = Poller(lambda: self._poll(board), self._limits.seconds)
         grace = Countdown(_GRACE_SECONDS)
+        lingering = Countdown(max(self._limits.seconds, _GRACE_SECONDS))
         try:
             while any(status != 0 for status in self._statuses.values()):
+                if not self._all_have_finished:
+                    lingering.restart()
+                elif lingering.expired():
+                    return None
                 ending = poller.ending()
                 if ending is None:
                     grace.restart()
@@ -128,6 +137,10 @@ class Supervisor:
         if status == RefusedError.exit_status:
             return RefusedError(
                 f"rank {rank} refused the job before it joined the others; its reason is above"
+            )
+        if status == -signal.SIGSTOP:
+            return FailedError(
+                f"the Ray actor of rank {rank} does not answer; it is frozen, or its node is down"
             )
         if status > 0:
             return FailedError(f"rank {rank} exited with status {status}")

@@ -25,14 +25,14 @@ class WireWriter {
   template <typename T>
   void write(const T& value) {
     if constexpr (PlainBytes<T>) {
-      bytes_.append(reinterpret_cast<const char*>(&value), sizeof(value));
+      write_bytes(&value, sizeof(value));
     } else if constexpr (HasFields<T>) {
       std::apply([this](const auto&... fields) { (this->write(fields), ...); }, T::fields(value));
     } else if constexpr (std::is_same_v<T, Json>) {
       write(Json::to_cbor(value));
     } else if constexpr (PlainArray<T>) {
       write(value.size());
-      bytes_.append(reinterpret_cast<const char*>(value.data()), value.size() * sizeof(value[0]));
+      write_bytes(value.data(), value.size() * sizeof(value[0]));
     } else if constexpr (requires { value.second; }) {
       write(value.first);
       write(value.second);
@@ -45,6 +45,11 @@ class WireWriter {
   std::string take() { return std::move(bytes_); }
 
  private:
+  // Inlined, it makes GCC 12 warn of an overflow that cannot happen.
+  [[gnu::noinline]] void write_bytes(const void* source, size_t count) {
+    bytes_.append(static_cast<const char*>(source), count);
+  }
+
   std::string bytes_;
 };
 

@@ -11,6 +11,7 @@ namespace onefold {
 namespace {
 
 constexpr size_t kProbeTokens = 32;
+constexpr int64_t kMostGroupsInReward = 256;
 
 // What the leader has read, and every rank needs.
 struct Inputs {
@@ -114,7 +115,12 @@ class GrpoRank {
             : limits.running_sequences * (roles.sampler.engine_ranks() / roles.sampler.tensor);
     RemoteSampler sampler(
         folder_.world(), publisher,
-        job().leads() ? std::make_unique<SampleQueue>(job(), roles, room, encoder_, rewards_) : nullptr);
+        job().leads()
+            ? std::make_unique<SampleQueue>(
+                  job(), roles,
+                  SampleQueue::Limits{room, std::min<int64_t>(settings_.reward.workers, kMostGroupsInReward)},
+                  encoder_, rewards_)
+            : nullptr);
     return train(run, sampler);
   }
 

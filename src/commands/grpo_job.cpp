@@ -48,6 +48,12 @@ void GrpoJob::before_first_step() {
   if (!settings_.evaluation.skip_before_training) evaluate();
 }
 
+Json GrpoJob::evaluate() {
+  // In mid-round the trainer is ahead of the engines.
+  if (round_ && !parts_.evaluation.metric_names().empty()) parts_.sampler.publish(version_);
+  return parts_.evaluation.run(parts_.sampler, version_);
+}
+
 Json GrpoJob::step(int64_t number) {
   const int64_t index = (number - 1) % settings_.steps_per_round();
   StepInParts step(parts_.run, settings_.loss);
@@ -72,7 +78,8 @@ Json GrpoJob::step(int64_t number) {
   return metrics;
 }
 
-// Changes the job's state only once nothing can interrupt it any more.
+// The round becomes the job's only when it is whole. Unless it is streamed that is before any training, so a
+// stop in its first step does not cost the samples.
 double GrpoJob::start_round(StepInParts& step) {
   const int64_t number = version_ + 1;
   const MicroBatchLimit& limit = parts_.run.limit();
@@ -88,7 +95,7 @@ double GrpoJob::start_round(StepInParts& step) {
           round->measure_reference_logprobs(first, *parts_.reference, limit, settings_.loss.temperature);
         if (are_last) round->measure_old_logprobs(parts_.run.model(), limit, settings_.loss.temperature);
         const int64_t step_size = settings_.round_rules().samples_per_step;
-        step.add(round->step(0, first), /*is_last=*/round->size() >= step_size);
+        if (settings_.streams()) step.add(round->step(0, first), /*is_last=*/round->size() >= step_size);
         working += at_work.seconds();
       });
   const double waited = watch.seconds() - working;
@@ -97,6 +104,7 @@ double GrpoJob::start_round(StepInParts& step) {
   round->set_metrics(collected.metrics);
   round_ = std::move(round);
   next_draw_ = collected.next_draw;
+  if (!settings_.streams()) step.add(round_->step(0), /*is_last=*/true);
   return waited;
 }
 

@@ -23,7 +23,7 @@ class GrpoJob final : public Job {
   void open() override { parts_.sampler.publish(version_); }
   void before_first_step() override;
   Json step(int64_t number) override;
-  Json evaluate() override { return parts_.evaluation.run(parts_.sampler, version_); }
+  Json evaluate() override;
   void close() override { parts_.sampler.close(); }
   Json state() const override;
   void restore(const Json& state) override;
@@ -33,7 +33,7 @@ class GrpoJob final : public Job {
 
   // What a round's old and reference log-probs depend on.
   Json round_terms() const;
-  // Samples a round, and finds the gradient of its first step. Returns the seconds spent waiting for samples.
+  // Samples a round, and adds the samples of its first step. Returns the seconds spent waiting for them.
   double start_round(StepInParts& step);
   void save_rollouts(int64_t round, std::span<const AnswerGroup> groups) const;
   void warn_if_flat(const Json& metrics);

@@ -98,8 +98,7 @@ Workload GrpoOptions::settle(const Options& options, const ModelSource& source) 
   workload.answers_per_prompt = rollout.answers;
   workload.engines_ranks = training.device.sampler_ranks;
   if (!async.enabled) workload.sampling = rollout.sampling(workload.spec, workload.layout);
-  if (async.enabled && async.chunks > 1 &&
-      (dynamic_sampling || training.optimizer.balancing_coefficient != 0)) {
+  if (async.enabled && async.chunks > 1 && !streams()) {
     warn(
         "--num-iters-per-train-update has no effect: --dynamic-sampling and --moe-aux-loss-coeff need a "
         "whole round");
@@ -126,7 +125,7 @@ Workload GrpoOptions::engine_workload(const Workload& trainer) const {
 CollectorConfig GrpoOptions::collector_config(const Encoder& encoder) const {
   RolloutConfig answers = rollout.config(encoder);
   answers.sampling.records_routes = replays_routes;
-  const bool streams = async.enabled && training.optimizer.balancing_coefficient == 0;
+
   return {.rollout = answers,
           .groups = rollout.batch_size,
           .seed = training.model.seed,
@@ -136,7 +135,7 @@ CollectorConfig GrpoOptions::collector_config(const Encoder& encoder) const {
           .overlong_penalty = overlong_penalty,
           .overlong_buffer = overlong_buffer.value_or(ceil_div(rollout.max_response_length, 5)),
           // Which step a sample falls to must not depend on timing, and at staleness 0 nor must the rounding.
-          .streaming = {streams ? async.chunks.value_or(4) : 1,
+          .streaming = {streams() ? async.chunks.value_or(4) : 1,
                         /*in_order=*/rounds_ahead() == 0 || steps_per_round() > 1},
           .rounds_ahead = rounds_ahead(),
           .last_round = rounds.value_or(0)};

@@ -18,6 +18,10 @@ struct GrpoOptions {
   // These need settle(). Colocated, both roles are on the same ranks.
   Roles roles(const ModelSpec& spec) const;
   Workload engine_workload(const Workload& trainer) const;
+  // Whether training starts before the round is whole. The other two need to know all its samples first.
+  bool streams() const {
+    return async.enabled && !dynamic_sampling && training.optimizer.balancing_coefficient == 0;
+  }
   int64_t rounds_ahead() const { return async.enabled ? async.max_staleness : 0; }
 
   int64_t samples_per_round() const { return rollout.batch_size * rollout.answers; }

@@ -28,9 +28,9 @@ Json metrics_of(const std::vector<AnswerGroup>& groups, int64_t round) {
 
 }  // namespace
 
-std::vector<Draw> Collector::draws_of(int64_t round, int64_t first_draw) {
+std::vector<Draw> Collector::draws_of(int64_t round, int64_t first_draw, int64_t count) {
   std::vector<Draw> draws;
-  for (int64_t draw = first_draw; draw < first_draw + config_.groups; ++draw) {
+  for (int64_t draw = first_draw; draw < first_draw + count; ++draw) {
     draws.push_back({&prompt_of(draw), draw, RandomKey(config_.seed) / "sampling" / round / draw});
   }
   return draws;
@@ -38,13 +38,14 @@ std::vector<Draw> Collector::draws_of(int64_t round, int64_t first_draw) {
 
 void Collector::start(int64_t round, int64_t first_draw) {
   for (int64_t ahead = 0; ahead <= config_.rounds_ahead && round + ahead <= config_.last_round; ++ahead) {
-    sampler_.start(draws_of(round + ahead, first_draw + (ahead * config_.groups)), config_.rollout);
+    sampler_.start(draws_of(round + ahead, first_draw + (ahead * config_.groups), config_.groups),
+                   config_.rollout);
   }
 }
 
-Rollout Collector::sample_batch(int64_t round, int64_t first_draw, const OnGroups& on_groups) {
+Rollout Collector::sample_batch(int64_t round, int64_t first_draw, int64_t count, const OnGroups& on_groups) {
   Rollout batch;
-  sampler_.stream(draws_of(round, first_draw), config_.rollout, round - 1, config_.streaming,
+  sampler_.stream(draws_of(round, first_draw, count), config_.rollout, round - 1, config_.streaming,
                   [&](Rollout chunk, bool is_last) {
                     for (AnswerGroup& group : chunk.groups) {
                       for (Trajectory& trajectory : group) {
@@ -72,11 +73,15 @@ Collected Collector::collect(int64_t round, int64_t first_draw, const OnGroups& 
   std::vector<AnswerGroup> filtered;
   RewardTally tally;
   Mean unfiltered_reward;
-  for (int64_t tries = 0; missing() > 0 && tries < std::max<int64_t>(1, config_.dynamic_tries); ++tries) {
-    Rollout batch = sample_batch(round, collected.next_draw, dynamic ? nullptr : on_groups);
-    batch.tally().report_failures();
+  const int64_t last_draw = first_draw + (std::max<int64_t>(1, config_.dynamic_tries) * config_.groups);
+  while (missing() > 0 && collected.next_draw < last_draw) {
+    // Draws that were started ahead stay with the sampler until they are needed, so none is sampled in vain.
+    const int64_t count =
+        config_.rounds_ahead > 0 ? std::min(missing(), last_draw - collected.next_draw) : config_.groups;
+    Rollout batch = sample_batch(round, collected.next_draw, count, dynamic ? nullptr : on_groups);
     tally.add(batch.tally());
-    unfiltered_reward.add(mean_reward(batch.groups));
+    if (count == config_.groups) batch.tally().report_failures();
+    for (const AnswerGroup& group : batch.groups) unfiltered_reward.add(mean_reward({group}));
     for (AnswerGroup& group : batch.groups) {
       if (missing() == 0) break;  // the prompts that are left open the next round
       ++collected.next_draw;

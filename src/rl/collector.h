@@ -47,8 +47,8 @@ class Collector {
   const Prompt& prompt_of(int64_t group) { return prompts_[order_.at(group)]; }
 
  private:
-  std::vector<Draw> draws_of(int64_t round, int64_t first_draw);
-  Rollout sample_batch(int64_t round, int64_t first_draw, const OnGroups& on_groups);
+  std::vector<Draw> draws_of(int64_t round, int64_t first_draw, int64_t count);
+  Rollout sample_batch(int64_t round, int64_t first_draw, int64_t count, const OnGroups& on_groups);
 
   Sampler& sampler_;
   const std::vector<Prompt>& prompts_;

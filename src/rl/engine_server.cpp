@@ -50,20 +50,34 @@ class EngineServer {
 
   void run(const std::function<void()>& on_first_weights) {
     // The first order is always for weights.
-    bool goes_on = follow_orders();
+    bool goes_on = exchange();
     on_first_weights();
-    for (; goes_on; goes_on = follow_orders()) {
-      is_busy_ = ranks_.any(!engine_.idle());
+    for (; goes_on; goes_on = exchange()) {
       if (is_busy_) step();
     }
     if (link_) link_->close();
   }
 
  private:
+  // Between two steps: reports answers and follows orders. Most steps have neither, and cost one collective.
   // False at the end.
-  bool follow_orders() {
-    for (const Order& order :
-         ranks_.from_leader([&] { return link_->take_orders(/*wait_for_one=*/!is_busy_); })) {
+  bool exchange() {
+    enum Vote : uint8_t { kIdle, kBusy, kHasNews };
+    Orders orders = link_ ? link_->take_orders(/*wait_for_one=*/!is_busy_) : Orders();
+    const Vote own = engine_.idle() ? kIdle : kBusy;
+    const int64_t vote = ranks_.max(orders.empty() && report_.finished.empty() ? own : kHasNews);
+    is_busy_ = vote == kBusy;
+    if (vote != kHasNews) return true;
+
+    report_.finished = ranks_.to_leader(std::move(report_.finished));
+    if (!report_.finished.empty()) link_->report(std::exchange(report_, {}));
+    if (!follow(ranks_.from_leader([&] { return std::move(orders); }))) return false;
+    is_busy_ = ranks_.any(!engine_.idle());
+    return true;
+  }
+
+  bool follow(const Orders& orders) {
+    for (const Order& order : orders) {
       if (order.kind == Order::Kind::kEnd) return false;
       if (order.kind == Order::Kind::kTakeWeights) {
         publisher_.publish(order.version);
@@ -81,11 +95,9 @@ class EngineServer {
 
   void step() {
     const Stopwatch watch;
-    std::vector<Trajectory> finished = engine_.step(version_);
-    if (!mesh_[Axis::kTensor].is_first()) finished.clear();
-    report_.finished = ranks_.to_leader(std::move(finished));
+    report_.finished = engine_.step(version_);
+    if (!mesh_[Axis::kTensor].is_first()) report_.finished.clear();
     report_.busy_seconds += watch.seconds();
-    if (!report_.finished.empty()) link_->report(std::exchange(report_, {}));
   }
 
   const Mesh& mesh_;

@@ -1,6 +1,7 @@
 #include "rl/sample_queue.h"
 
 #include <list>
+#include <set>
 
 #include "base/stop_signal.h"
 
@@ -50,7 +51,7 @@ struct SampleQueue::State {
       Entry& entry = entries.at(ticket);
       answer.group = entry.draw.group;
       entry.group.push_back(std::move(answer));
-      if (std::ssize(entry.group) == entry.answers) unrewarded.push_back(ticket);
+      if (std::ssize(entry.group) == entry.answers) unrewarded.insert(ticket);
     }
     deal();
   }
@@ -59,18 +60,18 @@ struct SampleQueue::State {
   int64_t answers_per_engine = 0;
   std::map<int64_t, Entry> entries;  // by ticket
   std::list<GroupRequest> unassigned;
-  std::vector<int64_t> unrewarded;
+  std::set<int64_t> unrewarded;  // the first is needed soonest
   double busy_seconds = 0;
   bool is_closed = false;
 };
 
-SampleQueue::SampleQueue(const World& job, const Roles& roles, int64_t answers_per_engine,
-                         const Encoder& encoder, const Rewards& rewards)
+SampleQueue::SampleQueue(const World& job, const Roles& roles, const Limits& limits, const Encoder& encoder,
+                         const Rewards& rewards)
     : state_(std::make_shared<Monitor<State>>()) {
   for (int64_t engine = 0; engine < roles.engines(); ++engine) {
     auto orders = std::make_unique<Channel>(job, 0, roles.first_rank_of(engine));
     state_->update([&](State& state) {
-      state.answers_per_engine = answers_per_engine;
+      state.answers_per_engine = limits.answers_per_engine;
       state.engines.push_back({std::move(orders)});
     });
     reports_.push_back(std::make_unique<Channel>(job, roles.first_rank_of(engine), 0));
@@ -80,43 +81,36 @@ SampleQueue::SampleQueue(const World& job, const Roles& roles, int64_t answers_p
         },
         [shared = state_](const std::exception_ptr& error) { shared->fail(error); });
   }
-  rewarder_ = std::thread([this, &encoder, &rewards] {
-    try {
-      reward_groups(encoder, rewards);
-    } catch (...) {
-      state_->fail(std::current_exception());
-    }
-  });
+  while (std::ssize(rewarders_) < limits.groups_in_reward) {
+    rewarders_.emplace_back([this, &encoder, &rewards] {
+      try {
+        reward_groups(encoder, rewards);
+      } catch (...) {
+        state_->fail(std::current_exception());
+      }
+    });
+  }
 }
 
 SampleQueue::~SampleQueue() {
-  if (!rewarder_.joinable()) return;
+  if (rewarders_.empty()) return;
   // The job has failed. A stop ends any reward that is still running.
   if (requested_stop() == 0) request_stop(SIGTERM);
   stop_rewarding();
 }
 
 void SampleQueue::reward_groups(const Encoder& encoder, const Rewards& rewards) const {
-  while (true) {
-    std::vector<int64_t> tickets;
-    std::vector<Draw> draws;
-    std::vector<AnswerGroup> groups;
-    state_->wait([](const State& state) { return state.is_closed || !state.unrewarded.empty(); },
-                 [&](State& state) {
-                   if (!state.is_closed) tickets = std::exchange(state.unrewarded, {});
-                   for (const int64_t ticket : tickets) {
-                     draws.push_back(state.entries.at(ticket).draw);
-                     groups.push_back(group_by_id(std::move(state.entries.at(ticket).group)).front());
-                   }
-                 });
-    if (tickets.empty()) return;
-    Rollout rollout = rewarded(std::move(groups), draws, encoder, rewards);
-    state_->update([&](State& state) {
-      for (size_t i = 0; i < tickets.size(); ++i) {
-        state.entries.at(tickets[i]).group = std::move(rollout.groups[i]);
-        state.entries.at(tickets[i]).tally = rollout.tallies[i];
-      }
-    });
+  const auto has_work = [](const State& state) { return state.is_closed || !state.unrewarded.empty(); };
+  const auto take_next = [](State& state) {
+    return state.is_closed ? nullptr
+                           : &state.entries.at(state.unrewarded.extract(state.unrewarded.begin()).value());
+  };
+  // No other thread touches an entry's group until it has its tally.
+  while (State::Entry* entry = state_->wait(has_work, take_next)) {
+    Rollout rollout =
+        rewarded(group_by_id(std::move(entry->group)), std::span(&entry->draw, 1), encoder, rewards);
+    entry->group = std::move(rollout.groups.front());
+    state_->update([&](State& /*state*/) { entry->tally = rollout.tally(); });
   }
 }
 
@@ -169,7 +163,7 @@ double SampleQueue::take_busy_seconds() {
 
 void SampleQueue::stop_rewarding() {
   state_->update([](State& state) { state.is_closed = true; });
-  rewarder_.join();
+  for (std::thread& rewarder : std::exchange(rewarders_, {})) rewarder.join();
 }
 
 void SampleQueue::close() {

@@ -15,8 +15,12 @@ namespace onefold {
 // not yet been asked for.
 class SampleQueue {
  public:
-  // An engine is given groups while it has fewer than `answers_per_engine` answers to sample.
-  SampleQueue(const World& job, const Roles& roles, int64_t answers_per_engine, const Encoder& encoder,
+  struct Limits {
+    int64_t answers_per_engine;  // an engine with fewer to sample is given another group
+    int64_t groups_in_reward;    // at once, so that a slow one holds up no other
+  };
+
+  SampleQueue(const World& job, const Roles& roles, const Limits& limits, const Encoder& encoder,
               const Rewards& rewards);
   ~SampleQueue();
   SampleQueue(const SampleQueue&) = delete;
@@ -41,7 +45,7 @@ class SampleQueue {
 
   std::shared_ptr<Monitor<State>> state_;
   std::vector<std::unique_ptr<Channel>> reports_;
-  std::thread rewarder_;
+  std::vector<std::thread> rewarders_;
 };
 
 }  // namespace onefold

@@ -8,12 +8,6 @@
 
 namespace onefold {
 
-StepResult Trainer::step(Samples samples, Objective& objective, double lr, RandomKey dropout_key) {
-  totals_ = {};
-  accumulate(samples, objective, dropout_key, /*is_last=*/true);
-  return apply(lr);
-}
-
 void Trainer::accumulate(Samples samples, Objective& objective, RandomKey dropout_key, bool is_last) {
   const std::optional<LoraSpec>& lora = model_.lora();
   add_gradient(samples, {objective, lora && lora->dropout > 0 ? std::optional(dropout_key) : std::nullopt,

@@ -31,12 +31,10 @@ class Trainer {
   Trainer(const Decoder& model, const TrainerConfig& config)
       : model_(model), config_(config), optimizer_(model.parameters(), config.adamw, config.bucket_values) {}
 
-  // Every sample has a target, and those with a gradient come first. A stop signal abandons the step before
-  // it changes any weight.
-  StepResult step(Samples samples, Objective& objective, double lr, RandomKey dropout_key);
-  // The same in parts. The sum of their losses is multiplied by `scale`. Marking the last part lets the ranks
-  // sum gradients during its backward pass.
+  // A step is one or more parts, whose losses add up. Every sample has a target, and those with a gradient
+  // come first. Marking the last part lets the ranks sum gradients during its backward pass.
   void accumulate(Samples samples, Objective& objective, RandomKey dropout_key, bool is_last);
+  // Ends the step, with its loss multiplied by `scale`. Only this changes the weights.
   StepResult apply(double lr, double scale = 1);
   // Abandons any step under way, and changes no weight.
   bool has_finite_gradient(const TokenIds& tokens);

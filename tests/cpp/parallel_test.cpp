@@ -3,9 +3,9 @@
 #include "model/reshard.h"
 #include "rollout/engine.h"
 #include "support.h"
+#include "take_step.h"
 #include "thread_ranks.h"
 #include "train/scorer.h"
-#include "train/trainer.h"
 
 namespace onefold::testing {
 namespace {
@@ -106,8 +106,8 @@ class ParallelTest : public CpuTest {
       Outcome own;
       for (size_t step = first; step <= last; ++step) {
         CrossEntropy objective(count_targets(job.steps[step]));
-        own.steps.push_back(
-            trainer.step(job.steps[step], objective, /*lr=*/0.01, RandomKey(static_cast<int64_t>(step))));
+        own.steps.push_back(take_step(trainer, job.steps[step], objective, /*lr=*/0.01,
+                                      RandomKey(static_cast<int64_t>(step))));
       }
       if (last < 2)
         write_checkpoint(folder / "step", world, state_tensors(trainer.optimizer(), true),
@@ -200,7 +200,8 @@ TEST_F(ParallelTest, ReplicasStayIdenticalAndIdleExpertsGetNoGradient) {
       return awkward_weights(parameter, region) * (parameter.name.ends_with(".gate.weight") ? 0 : 1);
     });
     CrossEntropy objective(count_targets(job.steps[0]));
-    EXPECT_TRUE(Trainer(model, job.config).step(job.steps[0], objective, 0.01, {}).applied);
+    Trainer trainer(model, job.config);
+    EXPECT_TRUE(take_step(trainer, job.steps[0], objective, 0.01, {}).applied);
 
     const Decoder copy(job.spec, std::nullopt, Trainable::kNothing, {{world, {.ranks = 8}}});
     reshard(model.parameters(), copy.parameters());
@@ -222,7 +223,8 @@ TEST_F(ParallelTest, GradientsAreSummedWhileTheBackwardPassGoesOn) {
     const Decoder model(job.spec, std::nullopt, Trainable::kBase, {{world, {.ranks = 4, .tensor = 2}}});
     model.parameters().load(awkward_weights);
     CrossEntropy objective(count_targets(job.steps[2]));
-    Trainer(model, {.limit = {.tokens = 9}, .bucket_values = 500}).step(job.steps[2], objective, 0, {});
+    Trainer trainer(model, {.limit = {.tokens = 9}, .bucket_values = 500});
+    take_step(trainer, job.steps[2], objective, 0, {});
   });
   // The tensor group's backward collectives come between the gradients' at least once a layer.
   int64_t interruptions = 0;

@@ -1,8 +1,8 @@
 #include "data/order.h"
 #include "data/packing.h"
 #include "support.h"
+#include "take_step.h"
 #include "train/schedule.h"
-#include "train/trainer.h"
 
 namespace onefold::testing {
 namespace {
@@ -25,7 +25,8 @@ TEST_F(TrainTest, NeitherMicroBatchesNorSharedPrefixesNorRecomputeChangeTheGradi
     const auto gradients_with = [&](const TrainerConfig& config) {
       const auto model = tiny_model(Trainable::kBase, trial < 6 ? tiny_config() : hybrid_config());
       CrossEntropy objective(count_targets(samples));
-      Tensors gradients{at::empty({}).fill_(Trainer(*model, config).step(samples, objective, 0, {}).loss)};
+      Trainer trainer(*model, config);
+      Tensors gradients{at::empty({}).fill_(take_step(trainer, samples, objective, 0, {}).loss)};
       for (const Parameter& parameter : model->parameters()) gradients.push_back(parameter.weight.gradient);
       return gradients;
     };
@@ -57,10 +58,10 @@ TEST_F(TrainTest, ANonFiniteStepChangesNothing) {
   const std::vector<Sample> samples{{tokens, mask}};
   Trainer trainer(*model, {.limit = {.tokens = 9}});
   CrossEntropy divides_by_zero(0);
-  EXPECT_FALSE(trainer.step(samples, divides_by_zero, 0.1, {}).applied);
+  EXPECT_FALSE(take_step(trainer, samples, divides_by_zero, 0.1, {}).applied);
   EXPECT_TRUE(model->head().value.equal(before));
   CrossEntropy sound(2);
-  EXPECT_TRUE(trainer.step(samples, sound, 0.1, {}).applied);
+  EXPECT_TRUE(take_step(trainer, samples, sound, 0.1, {}).applied);
   EXPECT_EQ(trainer.optimizer().updates(), 1);
 }
 

@@ -2,8 +2,12 @@
 
 import os
 import signal
+import time
 
+import peft
+import psutil
 import pytest
+import torch
 
 import onefold
 from helpers import (
@@ -11,11 +15,13 @@ from helpers import (
     assert_same_samples,
     assert_same_training,
     final_bytes,
+    load_model,
     make_model,
     metrics_of,
     read_rows,
     rollouts_of,
     steps_recorded,
+    weights_of,
     write_rows,
 )
 from processes import assert_gone, await_steps, free_port, outcome, ranks_of
@@ -24,12 +30,13 @@ OPTIMIZER = {"lr": 3e-3, "adam_eps": 1e-4}
 ONE_AND_ONE = {"fully_async": True, "nproc_per_node": 2}
 
 
-def assert_every_publication_verified(run, rounds):
+def assert_every_publication_verified(run, rounds, in_mid_round=0):
     steps = [step for step in metrics_of(run) if "sync/version" in step]
     assert [(step["sync/version"], step["sync/verified"]) for step in steps] == [
         (n, True) for n in range(1, rounds + 1)
     ]
-    assert f"{rounds + 1} of {rounds + 1} publications verified" in (run / "logs/rank-0.log").read_text()
+    count = rounds + 1 + in_mid_round
+    assert f"{count} of {count} publications verified" in (run / "logs/rank-0.log").read_text()
 
 
 def assert_each_prompt_trained_once(run, rounds, prompts_per_round, staleness):
@@ -81,13 +88,14 @@ def test_at_staleness_0_it_is_the_colocated_run(grpo_options, prompts, ranks, op
     options |= {
         "eval_prompt_data": ["held", prompts],
         "eval_temperature": 0.5,
+        "eval_interval": 3,
         "n_samples_per_eval_prompt": 6,
     }
     onefold.grpo(**options | {"output_dir": tmp_path / "colocated"})
     onefold.grpo(**options, **ranks, fully_async=True, max_staleness=0, num_iters_per_train_update=3)
     assert_same_samples(tmp_path / "run", tmp_path / "colocated", 3)
     assert_same_training(tmp_path / "run", tmp_path / "colocated")
-    assert_every_publication_verified(tmp_path / "run", 3)
+    assert_every_publication_verified(tmp_path / "run", 3, in_mid_round="global_batch_size" in options)
 
 
 def test_at_staleness_0_a_resume_is_bit_for_bit(grpo_options, tmp_path):
@@ -115,6 +123,17 @@ def test_lora_on_one_and_one_for_20_rounds(grpo_options):
     assert any(len(set(line["versions"])) > 1 for number in range(1, 21) for line in rollouts_of(run, number))
     assert all(step["perf/update_weights_time"] > 0 for step in read_rows(run / "metrics.jsonl"))
     assert (run / "logs/rank-1.log").exists()
+
+
+def test_100_publications_of_a_bf16_adapter_wear_nothing_down(grpo_options, model, tmp_path):
+    """Each one holds the engine's base against the trainer's, which nothing writes to."""
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(load_model(model), config).save_pretrained(tmp_path / "adapter")
+    options = grpo_options | ONE_AND_ONE | {"adapter": tmp_path / "adapter", "dtype": "bfloat16", "lr": 0}
+    onefold.grpo(**options | {"num_rollout": 100, "rollout_batch_size": 1, "rollout_max_response_len": 2})
+    assert_every_publication_verified(options["output_dir"], 100)
+    for name, factor in weights_of(tmp_path / "adapter").items():
+        assert weights_of(options["output_dir"] / "final")[name].equal(factor.to(torch.bfloat16))
 
 
 def test_a_moe_on_tensor_4_experts_4_with_two_engines_of_2(grpo_options, tmp_path):
@@ -164,6 +183,18 @@ def test_groups_in_one_chunk_keep_their_own_advantages(grpo_options, tmp_path):
     assert {(line["reward"], line["advantage"]) for line in lines} == {(0, 0), (1, 0)}
 
 
+def test_a_slow_reward_holds_up_no_other_group(grpo_options, tmp_path):
+    def slow_in_the_next_round(completions, completion_ids, label):
+        if label[0] == 3:
+            while not (tmp_path / "run/metrics.jsonl").read_text():
+                time.sleep(0.05)
+        return [sum(ids) for ids in completion_ids]
+
+    options = grpo_options | ONE_AND_ONE | {"custom_rm_path": None, "shuffle": False, "reward_workers": 2}
+    onefold.grpo(**options, reward=slow_in_the_next_round, reward_timeout=30)
+    assert [step["rollout/reward_failures"] for step in metrics_of(tmp_path / "run")] == [0, 0]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -196,6 +227,10 @@ def test_a_lost_trainer_or_engine_ends_the_job(endless, start, rank, number, mes
     launcher = start(as_arguments("grpo", **endless))
     await_steps(launcher, endless["output_dir"])
     ranks = ranks_of(launcher)
+    sockets = [
+        link for pid in (launcher.pid, *ranks.values()) for link in psutil.Process(pid).net_connections()
+    ]
+    assert {link.laddr.ip for link in sockets if link.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
     os.kill(ranks[rank], number)
     status, (error,) = outcome(launcher)
     assert status == 1

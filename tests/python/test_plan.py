@@ -74,6 +74,19 @@ def test_the_35b_fits_64_gib_devices(large):
     )
 
 
+def test_an_asynchronous_job_is_planned_role_by_role(large):
+    resource = {"actor": [1, 8], "rollout": [1, 8]}
+    options = JOB | {"nnodes": 2, "fully_async": True, "resource": resource, "rollout_num_gpus_per_engine": 4}
+    plan = onefold.plan("grpo", model=large, **options)
+    assert plan["ray_resources"] == {"NPU": 16}
+    assert [(role["ranks"], role["tensor"], role["expert"]) for role in plan["roles"]] == [
+        (8, 4, 8),
+        (8, 4, 4),
+    ]
+    with pytest.raises(onefold.RefusedError, match="raise --rollout-num-gpus-per-engine"):
+        onefold.plan("grpo", model=large, **options | {"rollout_num_gpus_per_engine": 1})
+
+
 @pytest.mark.parametrize(("job", "memory"), [("sft", "64GiB"), ("grpo", "32GB"), ("sft", "20g")])
 def test_a_job_that_does_not_fit_is_given_options_that_do(large, job, memory):
     options = {"model": large, "device_memory": memory, "nproc_per_node": 2}

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -16,7 +17,14 @@ from processes import assert_gone, await_steps, make_two_hosts, outcome, rank_of
 
 RAY = str(Path(sys.executable).with_name("ray"))
 HEAD = "10.77.0.1:6379"
-QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ray_environment():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +45,7 @@ def head():
             ]
             node = start(
                 [*enter, RAY, "start", *role, *options],
-                env=os.environ | QUIET | {"PYTHONUNBUFFERED": "1"},
+                env=os.environ | {"PYTHONUNBUFFERED": "1"},
                 stderr=subprocess.STDOUT,
             )
             assert any("Ray runtime started" in line for line in node.stdout)

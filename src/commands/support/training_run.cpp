@@ -81,8 +81,8 @@ Json TrainingRun::train(Job& job) {
     save_or_fail(job, saver);
     throw;
   }
-  job.close();
   save_or_fail(job, saver);
+  job.close();
   return finish();
 }
 
