@@ -71,26 +71,26 @@ class EngineServer {
 
     report_.finished = ranks_.to_leader(std::move(report_.finished));
     if (!report_.finished.empty()) link_->report(std::exchange(report_, {}));
-    if (!follow(ranks_.from_leader([&] { return std::move(orders); }))) return false;
+    for (const Order& order : ranks_.from_leader([&] { return std::move(orders); })) {
+      if (order.kind == Order::Kind::kEnd) return false;
+      follow(order);
+    }
     is_busy_ = ranks_.any(!engine_.idle());
     return true;
   }
 
-  bool follow(const Orders& orders) {
-    for (const Order& order : orders) {
-      if (order.kind == Order::Kind::kEnd) return false;
-      if (order.kind == Order::Kind::kTakeWeights) {
-        publisher_.publish(order.version);
-        version_ = order.version;
-        engine_.restart_prefill();
-        // As after a resume.
-        requests_ = 0;
-      } else if (const int64_t tensor = mesh_.layout().tensor;
-                 requests_++ % (ranks_.size() / tensor) == ranks_.rank() / tensor) {
-        engine_.add(order.request);
-      }
+  void follow(const Order& order) {
+    if (order.kind == Order::Kind::kTakeWeights) {
+      publisher_.publish(order.version);
+      version_ = order.version;
+      engine_.restart_prefill();
+      // As after a resume.
+      requests_ = 0;
+      return;
     }
-    return true;
+    // The engine's replicas take requests in turn.
+    const int64_t tensor = mesh_.layout().tensor;
+    if (requests_++ % (ranks_.size() / tensor) == ranks_.rank() / tensor) engine_.add(order.request);
   }
 
   void step() {
