@@ -5,6 +5,14 @@
 namespace onefold {
 namespace {
 
+void add_rewards(const std::vector<AnswerGroup>& groups, Mean& mean) {
+  for (const AnswerGroup& group : groups) {
+    for (const Trajectory& trajectory : group) {
+      if (trajectory.raw_reward) mean.add(*trajectory.raw_reward);
+    }
+  }
+}
+
 Json metrics_of(const std::vector<AnswerGroup>& groups, int64_t round) {
   std::map<std::string, Mean> means;
   int64_t failures = 0;
@@ -81,7 +89,7 @@ Collected Collector::collect(int64_t round, int64_t first_draw, const OnGroups& 
     Rollout batch = sample_batch(round, collected.next_draw, count, dynamic ? nullptr : on_groups);
     tally.add(batch.tally());
     if (count == config_.groups) batch.tally().report_failures();
-    for (const AnswerGroup& group : batch.groups) unfiltered_reward.add(mean_reward({group}));
+    add_rewards(batch.groups, unfiltered_reward);
     for (AnswerGroup& group : batch.groups) {
       if (missing() == 0) break;  // the prompts that are left open the next round
       ++collected.next_draw;
