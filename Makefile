@@ -12,7 +12,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 CPP_FILES = $(shell find src tests -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
 .PHONY: install quickstart quickstart-offline test test-cpp test-python test-single-rank bench lint format \
-	bundle compat cross docs fuzz sanitize sanitize-threads system-packages clean always
+	ledger gpu-kit gpu-check gpu-check-rehearsal bundle compat cross docs fuzz sanitize sanitize-threads system-packages clean always
 
 install: $(VENV)/.installed
 	cmake --build $(BUILD)
@@ -90,6 +90,26 @@ TURNS ?= 3
 bench: install
 	if command -v llama-batched-bench >/dev/null; then $(BIN)/pip install --quiet gguf; fi
 	$(BIN)/python bench/run.py --turns $(TURNS) $(ROWS)
+
+STAND_INS = PYTHONPATH=$(CURDIR)/tests:$(CURDIR)/tests/python $(BIN)/python -m stand_ins
+
+ledger: install
+	$(STAND_INS).ledger $(OPTIONS)
+
+# For a GPU host without a network: what is missing there, for its Python.
+HOST_PYTHON ?= 3.12
+gpu-kit: $(VENV)/.installed
+	$(BIN)/python bundle/gpu_kit.py $(BUILD) $(HOST_PYTHON)
+
+# Where `make install` has not been run, the script builds with the host's own torch.
+MINUTES ?= 10
+HAS_VENV := $(wildcard $(VENV)/.installed)
+gpu-check: $(if $(HAS_VENV),install)
+	$(if $(HAS_VENV),$(BIN)/python,$(PYTHON)) bench/gpu_check.py --minutes $(MINUTES) $(STAGES)
+
+gpu-check-rehearsal: install
+	TORCHDYNAMO_DISABLE=1 $(STAND_INS).cuda $(BIN)/python bench/gpu_check.py --miniature --minutes 30 \
+		--work build/gpu-check-rehearsal $(STAGES)
 
 lint: install
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)

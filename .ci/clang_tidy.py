@@ -22,7 +22,8 @@ CLANG_TIDY = Path(sys.executable).with_name("clang-tidy")
 def with_own_headers(source: Path, found: set[Path]) -> set[Path]:
     found.add(source)
     for name in re.findall(r'^#include "(.+)"', source.read_text(), re.MULTILINE):
-        header = source.parent / name if "/" not in name else ROOT / "src" / name
+        folders = (source.parent, ROOT / "src", ROOT / "tests" / "stand_ins")
+        header = next((folder / name).resolve() for folder in folders if (folder / name).exists())
         if header not in found:
             with_own_headers(header, found)
     return found

@@ -7,12 +7,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import datasets
 import peft
 import tokenizers
 import torch
 import transformers
-import trl
 
 from workloads import REPEATS, Measurement, Workload, varied_reward
 
@@ -92,6 +90,10 @@ def generate_batch(workload: Workload, _folder: Path) -> Measurement:
 
 
 def grpo(workload: Workload, folder: Path) -> Measurement:
+    # Only here, so that a host without them still measures the other peers.
+    import datasets
+    import trl
+
     model = _model_of(workload)
     words = tokenizers.models.WordLevel({str(index): index for index in range(model.config.vocab_size)}, "0")
     core = tokenizers.Tokenizer(words)

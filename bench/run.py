@@ -18,9 +18,8 @@ import torch
 
 import asynchronous
 import many_rows
-from workloads import WORKLOADS, Measurement, Workload
+from workloads import OURS, WORKLOADS, Measurement, Workload, peers_of
 
-OURS = "Onefold"
 # Each side's module, and its function there.
 SIDES = {
     OURS: ("ours", "measure"),
@@ -33,15 +32,6 @@ SIDES = {
 }
 WITHOUT_PEERS = {"C5": asynchronous.overlap, "M5": asynchronous.endurance, "M5-rows": many_rows.start_up}
 ROWS = [*WORKLOADS, *WITHOUT_PEERS]
-
-
-def peers_of(workload: Workload) -> list[str]:
-    if workload.job != "generate":
-        return [{"sft": "transformers", "lora": "transformers + PEFT", "grpo": "TRL"}[workload.job]]
-    peers = ["transformers `generate`", "transformers `generate_batch`"]
-    if workload.device == "cpu" and shutil.which("llama-batched-bench"):
-        peers.append("llama.cpp")
-    return peers
 
 
 def measure_here(workload: Workload, side: str) -> Measurement:
@@ -103,11 +93,15 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)} (default: all that can run here)")
     parser.add_argument("--turns", type=int, default=3, help="how often each side runs (default: 3)")
     parser.add_argument("--side", choices=SIDES, help="measure one side of one row, as JSON")
+    parser.add_argument("--miniature", action="store_true", help="with --side, a tiny twin of the row")
     args = parser.parse_args()
     if unknown := set(args.rows) - set(ROWS):
         parser.error(f"there is no row {min(unknown)}; use any of {', '.join(ROWS)}")
     if args.side:
-        print(json.dumps(asdict(measure_here(WORKLOADS[args.rows[0]], args.side))))
+        workload = WORKLOADS[args.rows[0]]
+        print(
+            json.dumps(asdict(measure_here(workload.miniature() if args.miniature else workload, args.side)))
+        )
         return
 
     runnable = [name for name, row in WORKLOADS.items() if row.device == "cpu" or torch.cuda.is_available()]

@@ -1,8 +1,11 @@
 """What `make bench` measures. Weights are random, since speed depends on the shapes alone."""
 
 import random
-from dataclasses import dataclass
+import shutil
+from dataclasses import dataclass, replace
 from typing import Any, Literal
+
+OURS = "Onefold"
 
 SMOLLM2_135M = {
     "model_type": "llama",
@@ -70,6 +73,29 @@ FOUR_LAYERS_OF_QWEN35_35B = QWEN35_800M | {
     "tie_word_embeddings": False,
 }
 
+# Heads keep their sizes, which choose the kernels.
+_MINIATURE = {
+    "num_hidden_layers": 2,
+    "full_attention_interval": 2,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "num_experts": 16,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+    "vocab_size": 512,
+}
+SMALL_HYBRID = FOUR_LAYERS_OF_QWEN35_35B | {
+    "hidden_size": 1024,
+    "num_attention_heads": 8,
+    "linear_num_value_heads": 16,
+    "num_experts": 64,
+    "vocab_size": 32000,
+}
+
 # Each side runs this many steps or rounds. The first is a warm-up, and the median of the rest counts.
 REPEATS = {"sft": 4, "lora": 4, "generate": 2, "grpo": 2}
 
@@ -92,6 +118,12 @@ class Workload:
         """Of one step or round: those trained in SFT, else those sampled."""
         return self.rows * self.answers * (self.new_tokens or self.length)
 
+    def miniature(self) -> "Workload":
+        """The same job, small enough for a device that is only emulated."""
+        config = {name: _MINIATURE.get(name, value) for name, value in self.config.items()}
+        answers, new_tokens = min(self.answers, 2), min(self.new_tokens, 4)
+        return replace(self, config=config, rows=2, length=16, answers=answers, new_tokens=new_tokens)
+
     def token_rows(self) -> list[list[int]]:
         """Enough for every repeat."""
         rng = random.Random(0)
@@ -111,6 +143,7 @@ WORKLOADS = {
     "C2": Workload("LoRA SFT, 2 x 512", "lora", "cpu", SMOLLM2_135M, 2, 512),
     "C3": Workload("Sampling, 4 x 128, 8 x 64 new", "generate", "cpu", SMOLLM2_135M, 4, 128, 8, 64),
     "C4": Workload("GRPO round of that shape", "grpo", "cpu", SMOLLM2_135M, 4, 128, 8, 64),
+    "C7": Workload("Hybrid, sampling as in C3", "generate", "cpu", SMALL_HYBRID, 4, 128, 8, 64),
     "G1": Workload("Full SFT, Qwen3-0.6B, 8 x 2,048", "sft", "cuda", QWEN3_600M, 8, 2048),
     "G2": Workload("Full SFT, Qwen3-4B, 8 x 2,048", "sft", "cuda", QWEN3_4B, 8, 2048, peer_rows=2),
     "G3": Workload("LoRA SFT, Qwen2.5-7B, 8 x 2,048", "lora", "cuda", QWEN25_7B, 8, 2048, peer_rows=2),
@@ -127,6 +160,15 @@ WORKLOADS = {
     "G5": Workload("Sampling, 32 x 256, 8 x 1,024 new", "generate", "cuda", QWEN3_600M, 32, 256, 8, 1024),
     "G6": Workload("GRPO round of that shape", "grpo", "cuda", QWEN3_600M, 32, 256, 8, 1024),
 }
+
+
+def peers_of(workload: Workload) -> list[str]:
+    if workload.job != "generate":
+        return [{"sft": "transformers", "lora": "transformers + PEFT", "grpo": "TRL"}[workload.job]]
+    peers = ["transformers `generate`", "transformers `generate_batch`"]
+    if workload.device == "cpu" and shutil.which("llama-batched-bench"):
+        peers.append("llama.cpp")
+    return peers
 
 
 def varied_reward(completion_ids: list[list[int]], completions: list[Any], **_: Any) -> list[float]:

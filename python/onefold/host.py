@@ -13,10 +13,12 @@ import yaml
 
 from onefold import engine, hub, hub_data, trackers
 from onefold.cache import cache_folder
+from onefold.child import run_child
 from onefold.config_files import read_config
 from onefold.console import Console
 from onefold.data_files import DataFile
 from onefold.errors import FailedError, Interrupted, RefusedError
+from onefold.graphs import GraphPool
 from onefold.place import Place
 from onefold.profiling import Profiling
 from onefold.rank import Rank
@@ -80,6 +82,13 @@ class Host(Console, Profiling):
     @property
     def has_joined(self) -> bool:
         return self._rank is not None
+
+    def graph_pool(self, device: str) -> GraphPool:
+        return GraphPool(device)
+
+    def run_child(self, arguments: list[str], seconds: float) -> str:
+        with self._waiting():
+            return json.dumps(run_child(arguments, seconds, engine.requested_stop))
 
     def launch_ranks(self, request: str) -> None:
         from onefold.launcher import Cluster, launch

@@ -96,7 +96,7 @@ class _Shared10(TypedDict, total=False):
 class _Shared11(TypedDict, total=False):
     device: str | None
     require_fused_kernels: bool | None
-    experimental_kernels: bool | None
+    disable_kernels: str | Sequence[str] | None
     threads: int | None
     nproc_per_node: int | None
     nnodes: int | None

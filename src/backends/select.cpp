@@ -71,9 +71,8 @@ std::unique_ptr<Backend> select_backend(const BackendRequest& request) {
   check_devices(request);
   const DeviceProfile profile = describe_device(request);
   if (profile.is_host()) return cpu::make_backend(profile);
-  return profile.kind == "npu"
-             ? ascend::make_backend(profile, request.index)
-             : cuda::make_backend(profile, request.index, request.sizes, request.experimental_kernels);
+  return profile.kind == "npu" ? ascend::make_backend(profile, request.index)
+                               : cuda::make_backend(profile, request.index, request.sizes);
 }
 
 }  // namespace onefold

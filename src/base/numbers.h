@@ -11,6 +11,7 @@ using TokenIds = std::vector<TokenId>;
 using Shape = std::vector<int64_t>;
 
 constexpr int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
 
 // numerator / denominator as a real number, and 0 where there is nothing to divide by.
 constexpr double ratio(auto numerator, auto denominator) {

@@ -15,9 +15,14 @@ using at::Tensor;
 using Tensors = std::vector<Tensor>;
 using DType = at::ScalarType;
 
+// Host memory to copy to or from `device`. It is pinned, since any other copy waits for the whole stream.
+inline Tensor staging_for(at::Device device, at::IntArrayRef shape, DType dtype) {
+  return at::empty(shape, at::dtype(dtype).pinned_memory(!device.is_cpu()));
+}
+
 template <typename T>
 Tensor to_tensor(const std::vector<T>& values, at::Device device) {
-  const Tensor host = at::empty({std::ssize(values)}, c10::CppTypeToScalarType<T>::value);
+  const Tensor host = staging_for(device, {std::ssize(values)}, c10::CppTypeToScalarType<T>::value);
   std::ranges::copy(values, host.data_ptr<T>());
   return host.to(device, host.scalar_type(), /*non_blocking=*/true);
 }

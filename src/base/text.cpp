@@ -37,6 +37,14 @@ std::string_view trimmed(std::string_view text) {
   return text.substr(first, text.find_last_not_of(kSpace) - first + 1);
 }
 
+std::string gist_of(std::string_view message) {
+  constexpr size_t kLongest = 600;
+  for (const char* trace : {"Exception raised from", "\nAt:\n", "Traceback ("})
+    message = message.substr(0, message.find(trace));
+  message = trimmed(message.substr(0, kLongest));
+  return message.empty() ? "it threw an error" : replaced(replaced(message, "\n\n", "\n"), "\n", " ");
+}
+
 std::string lowercased(std::string_view text) {
   std::string result(text);
   for (char& letter : result) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));

@@ -23,6 +23,8 @@ constexpr size_t kNowhere = std::string_view::npos;
 constexpr bool is_continuation_byte(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) == 0x80U; }
 
 std::string_view trimmed(std::string_view text);
+// An exception's message on one line, without any stack trace and cut to a readable length.
+std::string gist_of(std::string_view message);
 std::string lowercased(std::string_view text);
 std::string replaced(std::string_view text, std::string_view from, std::string_view to);
 std::string joined(const std::vector<std::string>& parts, std::string_view separator);

@@ -30,6 +30,7 @@ std::string summary_of(const std::string& folder, const std::string& options, bo
 
 void run(const Arguments& arguments, py::object python_host) {
   const ascend::RuntimeScope with_npus(wrap_ascend_runtime(python_host.attr("ascend")));
+  const HostGraphsScope with_graphs(wrap_graphs(python_host));
   const std::unique_ptr<Host> host = wrap_host(std::move(python_host));
   try {
     const py::gil_scoped_release without_gil;

@@ -60,6 +60,9 @@ class PythonObject {
     return py::bytes(text).attr("decode")("utf-8", "replace");
   }
   static py::object to_python(const Json& value) { return py::str(to_text(value)); }
+  static py::object to_python(const std::function<void()>& work) {
+    return py::cpp_function(work, py::call_guard<py::gil_scoped_release>());
+  }
   static py::object to_python(const auto& value) { return py::cast(value); }
 
   py::handle handle_;
@@ -151,6 +154,30 @@ class PythonAscendRuntime final : public ascend::Runtime {
   PythonObject object_;
 };
 
+class PythonGraph final : public Graph {
+ public:
+  PythonGraph(const PythonObject& pool, const std::function<void()>& work)
+      : object_(pool.call<PythonObject>("capture", work)) {}
+
+  void replay(const Shape& host_lengths) override { object_.call("replay", host_lengths); }
+
+ private:
+  PythonObject object_;
+};
+
+class PythonGraphPool final : public GraphPool {
+ public:
+  PythonGraphPool(const PythonObject& host, const std::string& device)
+      : object_(host.call<PythonObject>("graph_pool", device)) {}
+
+  std::unique_ptr<Graph> capture(const std::function<void()>& work) override {
+    return std::make_unique<PythonGraph>(object_, work);
+  }
+
+ private:
+  PythonObject object_;
+};
+
 class PythonHost final : public Host {
  public:
   explicit PythonHost(py::object host) : object_(std::move(host)) {}
@@ -181,6 +208,9 @@ class PythonHost final : public Host {
   }
   Json describe_software() override { return object_.call<Json>("describe_software"); }
 
+  Json run_child(const std::vector<std::string>& arguments, double seconds) override {
+    return object_.call<Json>("run_child", arguments, seconds);
+  }
   void launch_ranks(const std::string& request) override { object_.call("launch_ranks", request); }
   void join_ranks(double timeout_seconds) override { object_.call("join_ranks", timeout_seconds); }
   std::shared_ptr<Communicator> connect(const std::string& name, const Shape& ranks,
@@ -217,6 +247,12 @@ class PythonHost final : public Host {
 }  // namespace
 
 std::unique_ptr<Host> wrap_host(py::object host) { return std::make_unique<PythonHost>(std::move(host)); }
+
+HostGraphsScope::Source wrap_graphs(py::object host) {
+  return [object = std::make_shared<PythonObject>(std::move(host))](const std::string& device) {
+    return std::make_unique<PythonGraphPool>(*object, device);
+  };
+}
 
 std::unique_ptr<ascend::Runtime> wrap_ascend_runtime(py::object runtime) {
   return std::make_unique<PythonAscendRuntime>(std::move(runtime));

@@ -11,11 +11,6 @@ namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-std::string first_line(std::string_view message) {
-  message = trimmed(message);
-  return message.empty() ? "it threw an error" : std::string(message.substr(0, message.find('\n')));
-}
-
 }  // namespace
 
 Check Check::of(std::string name, double tolerance, const std::function<double()>& measure) {
@@ -24,13 +19,28 @@ Check Check::of(std::string name, double tolerance, const std::function<double()
     check.error = measure();
     if (std::isnan(check.error)) check.error = kInfinity;
   } catch (const std::exception& error) {
-    check.failure = first_line(error.what());
+    check.failure = gist_of(error.what());
   }
   mark_progress();
   return check;
 }
 
+// JSON has no infinity.
+Check Check::from_json(const Json& json) {
+  return {json.at("name"), member_or(json, "error", kInfinity), json.at("tolerance"), json.at("failure"),
+          json.at("is_excused")};
+}
+
+Json Check::to_json() const {
+  return {{"name", name},
+          {"error", error},
+          {"tolerance", tolerance},
+          {"failure", failure},
+          {"is_excused", is_excused}};
+}
+
 std::string Check::outcome() const {
+  if (is_excused) return "is not in this release: " + failure;
   if (!failure.empty()) return "does not run: " + failure;
   return formatted("{} {:.1e}, where {:.0e} is allowed", passed() ? "off by" : "is wrong by", error,
                    tolerance);

@@ -4,23 +4,31 @@
 #include <string>
 #include <tuple>
 
+#include "base/json.h"
 #include "base/tensor.h"
 
 namespace onefold {
 
 // The outcome of computing something twice: on the device, and plainly on the CPU.
 struct Check {
-  static auto fields(auto& self) { return std::tie(self.name, self.error, self.tolerance, self.failure); }
+  static auto fields(auto& self) {
+    return std::tie(self.name, self.error, self.tolerance, self.failure, self.is_excused);
+  }
   // What `measure` throws becomes the failure.
   static Check of(std::string name, double tolerance, const std::function<double()>& measure);
 
+  static Check from_json(const Json& json);
+
+  Json to_json() const;
   bool passed() const { return failure.empty() && error <= tolerance; }
+  bool is_a_problem() const { return !passed() && !is_excused; }
   std::string outcome() const;
 
   std::string name;
   double error = 0;
   double tolerance = 0;
-  std::string failure;  // why it could not be computed at all
+  std::string failure;      // why it could not be computed at all
+  bool is_excused = false;  // it failed, as an optional kernel may
 };
 
 // Well above rounding, and well below what a wrong mask, scale or layout gives.

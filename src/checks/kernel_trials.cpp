@@ -1,25 +1,19 @@
 #include "checks/kernel_trials.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/full.h>
 #include <ATen/ops/stack.h>
 
-#include "base/random.h"
 #include "checks/check.h"
 #include "device/backend.h"
 #include "ops/adamw.h"
 #include "ops/attention.h"
-#include "ops/delta_rule.h"
 #include "ops/dropout.h"
 #include "ops/keyed_noise.h"
 #include "ops/product.h"
 #include "ops/rms_norm.h"
 #include "ops/rotary.h"
 #include "ops/router.h"
-#include "ops/sample.h"
 #include "ops/swiglu.h"
 #include "ops/token_scores.h"
 
@@ -38,12 +32,6 @@ constexpr double kTemperature = 0.7;
 // The first word and the last among them.
 Tensor some_targets() { return (at::arange(kScoredRows) * (kWords - 1)).div(kScoredRows - 1, "floor"); }
 
-Tensor copy_on_device(const Tensor& tensor, DType dtype) {
-  return tensor.detach().to(dtype, /*non_blocking=*/false, /*copy=*/true).to(backend().device());
-}
-
-Tensor on_device(const Tensor& tensor) { return copy_on_device(tensor, backend().dtype()); }
-
 // With empty groups first, last and between.
 Tensor group_ends(at::Device device) {
   return to_tensor(std::vector<int32_t>{0, 3, 3, kGroupedRows - 1, kGroupedRows, kGroupedRows}, device);
@@ -54,35 +42,7 @@ Tensors by_group(const Tensor& rows) {
   return rows.tensor_split(at::IntArrayRef(ends).slice(0, ends.size() - 1));
 }
 
-// One query a sequence, with the keys in scattered blocks.
-PagedLayout scattered_layout(const Shape& lengths, int64_t blocks, at::Device device) {
-  const int64_t block_tokens = backend().profile().kv_block_tokens;
-  PagedLayout layout{{Offsets(Shape(lengths.size(), 1), device), Offsets(lengths, device)}};
-  const int64_t width = ceil_div(layout.keys.longest, block_tokens);
-  const auto order = random_permutation(blocks, RandomKey(1));
-  auto next_block = order.begin();
-  std::vector<int32_t> tables(lengths.size() * width);
-  std::vector<int64_t> slots;
-  for (size_t sequence = 0; sequence < lengths.size(); ++sequence) {
-    for (int64_t position = 0; position < lengths[sequence]; ++position) {
-      int32_t& block = tables[(sequence * width) + (position / block_tokens)];
-      if (position % block_tokens == 0) block = static_cast<int32_t>(*next_block++);
-      slots.push_back((block * block_tokens) + (position % block_tokens));
-    }
-  }
-  layout.block_tables = to_tensor(tables, device).view({-1, width});
-  layout.key_slots = to_tensor(slots, device);
-  return layout;
-}
-
 }  // namespace
-
-KernelTrials::KernelTrials(const Kernels& kernels, const KernelSizes& sizes, bool thorough)
-    : kernels_(kernels), sizes_(sizes), thorough_(thorough), generator_(at::detail::createCPUGenerator(1)) {}
-
-Tensor KernelTrials::draw(const Shape& shape, double deviation) {
-  return at::empty(shape, at::kFloat).normal_(0, deviation, generator_).to(backend().dtype()).to(at::kFloat);
-}
 
 double KernelTrials::with_gradients(const Function& kernel, const Function& reference,
                                     const Tensors& inputs) {
@@ -111,27 +71,6 @@ double KernelTrials::attention() {
                         [&](const Tensors& x) { return ops::attention_reference(x[0], x[1], x[2], layout); },
                         {draw({layout.queries.host.back(), 2 * kKvHeads, sizes_.head}, kQueryDeviation),
                          draw(key_shape), draw(key_shape)});
-}
-
-double KernelTrials::paged_decode() {
-  constexpr double kInUnusedSlots = 8192;
-  const Shape lengths{1, 511, 512, 513, 2049};
-  const int64_t block_tokens = backend().profile().kv_block_tokens;
-  int64_t blocks = 1;
-  for (const int64_t length : lengths) blocks += ceil_div(length, block_tokens);
-  const PagedLayout layout = scattered_layout(lengths, blocks, backend().device());
-  const Tensor slots = layout.key_slots.cpu();
-  const auto pool_of = [&](const Tensor& tokens) {
-    const Tensor pool = at::full({blocks * block_tokens, kKvHeads, sizes_.head}, kInUnusedSlots, at::kFloat);
-    return on_device(pool.index_copy_(0, slots, tokens)).unflatten(0, {blocks, block_tokens});
-  };
-
-  const Tensor query =
-      draw({std::ssize(lengths), sizes_.heads_per_kv * kKvHeads, sizes_.head}, kQueryDeviation);
-  const Tensor key = draw({slots.size(0), kKvHeads, sizes_.head});
-  const Tensor value = draw(key.sizes().vec());
-  return row_error(kernels_.paged_decode.run(on_device(query), pool_of(key), pool_of(value), layout),
-                   ops::attention_reference(query, key, value, layout));
 }
 
 // Qwen3.5's norms are in fp32 whatever the model's dtype.
@@ -234,26 +173,6 @@ double KernelTrials::grouped_weight_gradient() {
                    at::stack(products));
 }
 
-double KernelTrials::delta_step() {
-  constexpr int64_t kSequences = 3;
-  constexpr int64_t kHeads = 2 * kKvHeads;
-  const auto unit_vectors = [&] {
-    const Tensor vectors = draw({kSequences, kKvHeads, sizes_.delta_key});
-    return vectors / vectors.square().sum(2, /*keepdim=*/true).sqrt();
-  };
-  const DeltaInputs x{unit_vectors(), unit_vectors(), draw({kSequences, kHeads, sizes_.delta_value}),
-                      -draw({kSequences, kHeads}).abs(), draw({kSequences, kHeads}).sigmoid()};
-  const Tensor expected_states = draw({kSequences, kHeads, sizes_.delta_key, sizes_.delta_value});
-  const Tensor states = copy_on_device(expected_states, at::kFloat);
-
-  const Tensor output = kernels_.delta_step.run(
-      {copy_on_device(x.query, at::kFloat), copy_on_device(x.key, at::kFloat), on_device(x.value),
-       copy_on_device(x.log_decay, at::kFloat), on_device(x.beta)},
-      states);
-  const double error = row_error(output, ops::delta_step_reference(x, expected_states));
-  return std::max(error, row_error(states, expected_states));
-}
-
 double KernelTrials::dropout() {
   const Tensor input = draw({kTokens, sizes_.hidden});
   const Tensor keys = draw({kTokens}, 1e8).to(at::kInt);
@@ -281,21 +200,6 @@ double KernelTrials::logits_gradient() {
                    std::move(expected).logits_gradient({.logprobs = gradients[0], .entropy = gradients[1]}));
 }
 
-// After top-p the logits come in fp32, with the dropped words at minus infinity.
-double KernelTrials::draw_tokens() {
-  const Tensor logits = draw({kScoredRows, kWords}, 2);
-  logits.masked_fill_(logits < -1, -std::numeric_limits<float>::infinity());
-  const Tensor keys = draw({kScoredRows}, 1e8).to(at::kInt);
-  const Tensors expected = ops::draw_reference(logits, keys, kTemperature);
-  double error = 0;
-  for (const DType dtype : {backend().dtype(), at::kFloat}) {
-    const Tensors actual =
-        kernels_.draw.run(copy_on_device(logits, dtype), keys.to(backend().device()), kTemperature);
-    error = std::max(error, actual[0].cpu().equal(expected[0]) ? row_error(actual[1], expected[1]) : 1);
-  }
-  return error;
-}
-
 // The share of the values that differ.
 double KernelTrials::right_shift() {
   const Tensor bits = draw({1000}, 1e6).to(at::kInt) * 99'999'989 + at::arange(1000, at::kInt);
@@ -318,7 +222,7 @@ double KernelTrials::adamw() {
                        .weight_decay = 0.3,
                        .gradient_scale = 0.4};
   const AdamWTensors expected{{draw(shape)}, {draw(shape)}, {draw(shape)}, {draw(shape).abs()}};
-  const auto copy = [](const Tensors& one) { return Tensors{copy_on_device(one[0], at::kFloat)}; };
+  const auto copy = [&](const Tensors& one) { return Tensors{copy_on_device(one[0], at::kFloat)}; };
   const AdamWTensors actual{copy(expected.weights), copy(expected.gradients), copy(expected.first_moments),
                             copy(expected.second_moments)};
   kernels_.adamw.run(actual, step);

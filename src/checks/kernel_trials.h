@@ -2,21 +2,20 @@
 
 #include <functional>
 
-#include <ATen/core/Generator.h>
-
+#include "checks/trial_data.h"
 #include "device/kernels.h"
 
 namespace onefold {
 
 // Runs each of the backend's kernels on inputs that show the usual faults, and its reference in fp32 on the
 // CPU. Each method returns the row_error of the output and of any gradients.
-class KernelTrials {
+class KernelTrials : public TrialData {
  public:
   // `thorough` adds cases that take seconds.
-  KernelTrials(const Kernels& kernels, const KernelSizes& sizes, bool thorough);
+  KernelTrials(const Kernels& kernels, const KernelSizes& sizes, bool thorough)
+      : kernels_(kernels), sizes_(sizes), thorough_(thorough) {}
 
   double attention();
-  double paged_decode();
   double rms_norm();
   double swiglu();
   double rotary();
@@ -26,25 +25,38 @@ class KernelTrials {
   double narrow_product();
   double grouped_product();
   double grouped_weight_gradient();
-  double delta_step();
   double dropout();
   double right_shift();
   double token_scores();
   double logits_gradient();
-  double draw_tokens();
   double adamw();
+
+  // Of a decode step, in step_trials.cpp.
+  double paged_decode();
+  double store_keys();
+  double add_norm();
+  double gated_norm();
+  double conv_step();
+  double delta_step();
+  double scaled_delta_step();
+  double choose_experts();
+  double run_experts();
+  double draw_tokens();
+  double last_kept();
 
  private:
   using Function = std::function<Tensor(const Tensors&)>;
 
-  // Normal values in fp32 on the CPU, which the backend's dtype holds exactly.
-  Tensor draw(const Shape& shape, double deviation = 1);
+  // On the device, as a part of wider rows.
+  Tensor strided(const Tensor& tensor);
+  DeltaProjections draw_projections();
+  DeltaProjections copy_of(const DeltaProjections& x);
+  DrawRules copy_of(const DrawRules& rules);
   double with_gradients(const Function& kernel, const Function& reference, const Tensors& inputs);
 
   const Kernels& kernels_;
   KernelSizes sizes_;
   bool thorough_;
-  at::Generator generator_;
 };
 
 }  // namespace onefold

@@ -17,7 +17,7 @@ void CheckReport::add_checks(const std::string& section, const std::vector<Check
   for (int64_t index = 0; index < count; ++index) {
     const auto badness = [&](int64_t rank) {
       const Check& check = of_ranks[(rank * count) + index];
-      return std::pair(!check.passed(), check.error);
+      return std::tuple(check.is_a_problem(), !check.passed(), check.error);
     };
     const int64_t rank = std::ranges::max(identity_permutation(ranks), {}, badness);
     const Check& worst = of_ranks[(rank * count) + index];
@@ -25,11 +25,11 @@ void CheckReport::add_checks(const std::string& section, const std::vector<Check
         worst.outcome() + (ranks > 1 && !worst.passed() ? formatted(" (rank {})", rank) : "");
     json_["checks"].push_back({{"section", section},
                                {"name", worst.name},
-                               {"ok", worst.passed()},
+                               {"ok", !worst.is_a_problem()},
                                {"error", worst.failure.empty() ? Json(worst.error) : Json()},
                                {"tolerance", worst.tolerance},
                                {"outcome", outcome}});
-    if (!worst.passed()) add_problem(formatted("{}: {} {}", section, worst.name, outcome));
+    if (worst.is_a_problem()) add_problem(formatted("{}: {} {}", section, worst.name, outcome));
   }
 }
 

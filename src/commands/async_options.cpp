@@ -36,7 +36,7 @@ void AsyncOptions::declare(Options& options) {
   options
       .add("probe-tolerance", probe_tolerance,
            "How far an engine may be from the trainer on a fixed sequence (default: 1e-4 in log-prob in "
-           "float32, else 0.01 in mean probability)")
+           "float32, else 0.01 in mean probability); decoding may be 20 times as far")
       .at_least(0);
 }
 

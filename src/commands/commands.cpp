@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/stop_signal.h"
+#include "commands/support/qualification.h"
 #include "commands/support/rank.h"
 
 namespace onefold {
@@ -56,6 +57,10 @@ const Command& find_command(const std::string& name) {
 void run_command_line(const Arguments& arguments, Host& host) {
   if (arguments.empty() || arguments[0] == "--help" || arguments[0] == "-h") {
     host.emit({}, usage());
+    return;
+  }
+  if (arguments[0] == kQualifyCommand) {
+    run_trials({arguments.begin() + 1, arguments.end()}, host);
     return;
   }
   const Command& command = find_command(arguments[0]);

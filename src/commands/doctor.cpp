@@ -8,7 +8,9 @@
 #include "checks/report.h"
 #include "checks/trial_job.h"
 #include "commands/commands.h"
+#include "commands/support/qualification.h"
 #include "commands/support/rank.h"
+#include "device/kernel_slots.h"
 
 namespace onefold {
 namespace {
@@ -56,17 +58,38 @@ TrialJob examine_devices(DoctorOptions& settings, const Options& options, CheckR
     report.add_device(Json::parse(text));
 
   const Kernels offered = backend().kernels();
-  for (const KernelSizes& sizes : all_sizes)
-    gather(formatted("kernels, head size {}", sizes.head), probe_kernels(offered, sizes, /*thorough=*/true));
+  const auto verdicts_at = [&](const KernelSizes& sizes, bool is_thorough) {
+    Qualification request{settings.device.request(trial_model()), is_thorough};
+    request.device.sizes = sizes;
+    return qualify(offered, request, host);
+  };
+  for (const KernelSizes& sizes : all_sizes) {
+    std::vector<Check> checks;
+    if (backend().profile().is_host()) {
+      checks = probe_kernels(offered, sizes, /*thorough=*/true);
+    } else {
+      const Verdicts verdicts = verdicts_at(sizes, /*is_thorough=*/true);
+      for (const std::string& id : kernels_in_use(offered, sizes)) {
+        const auto verdict = std::ranges::find(verdicts, id, &Verdicts::value_type::first);
+        checks.push_back(verdict != verdicts.end()
+                             ? verdict->second
+                             : Check{.name = title_of(id, offered), .failure = "it needs the decode kernel"});
+      }
+    }
+    gather(formatted("kernels, head size {}", sizes.head), checks);
+  }
+  // From here on, with the kernels that a job would keep.
+  if (!backend().profile().is_host()) {
+    std::vector<std::string> failed = world.to_leader(
+        failed_among(verdicts_at(kernel_sizes(trial_model(), /*samples=*/true), /*is_thorough=*/false)));
+    backend().set_kernels(without(offered, world.from_leader([&] { return std::move(failed); })));
+  }
   if (!backend().profile().is_host()) gather("arithmetic", check_arithmetic());
   if (world.size() == 1)
     report.add_remark("collectives are checked on two ranks or more; pass --nproc-per-node");
   gather(formatted("collectives, {} ranks", world.size()),
          check_collectives(world.group(identity_permutation(world.size()), Traffic::kActivations)));
 
-  // With the kernels that a job would keep.
-  backend().set_kernels(offered);
-  probe_kernels(offered, kernel_sizes(trial_model(), /*samples=*/true), /*thorough=*/false);
   const Mesh mesh(world, settings.device.layout);
   return TrialJob(mesh);
 }

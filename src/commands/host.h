@@ -38,6 +38,9 @@ class Host {
   // "versions" and "environment", by name; and lists of "problems" and "remarks" about them.
   virtual Json describe_software() = 0;
 
+  // Runs `onefold ARGUMENTS` as no rank, and ends it once it has printed no result for `seconds`. Returns its
+  // "results", and as "ending" what became of it, unless it exited with 0.
+  virtual Json run_child(const std::vector<std::string>& arguments, double seconds) = 0;
   // Runs the present command on this host's ranks, and throws the job's first error.
   virtual void launch_ranks(const std::string& request) = 0;
   // On a rank: waits for the others, refuses any of another build, and from then on ends the process if one

@@ -34,8 +34,7 @@ struct AttentionLayout {
 
 // The same, with keys and values in blocks of a pool.
 struct PagedLayout : AttentionLayout {
-  Tensor block_tables;  // [sequences, blocks of the longest], int32
-  Tensor key_slots;     // [keys], int64: block * block size + offset in the block; unless a kernel decodes
+  Tensor key_slots;  // [keys], int64: block * block size + offset in the block
 };
 
 }  // namespace onefold

@@ -3,6 +3,7 @@
 #include <exception>
 
 #include "base/error.h"
+#include "base/log.h"
 
 namespace onefold {
 namespace {
@@ -11,21 +12,16 @@ Backend* active_backend = nullptr;
 
 }  // namespace
 
-std::string Backend::kernel_summary() const {
-  const auto entry = [](std::string_view op, const auto& kernel, const char* otherwise = "reference") {
-    return formatted("{}: {}", op, kernel ? kernel.name : otherwise);
-  };
-  return joined(
-      {entry("attention", kernels_.attention), entry("decode", kernels_.paged_decode, "gathered pages"),
-       entry("thin products", kernels_.thin_product), entry("large products", kernels_.large_product, "BLAS"),
-       entry("narrow products", kernels_.narrow_product, "BLAS"),
-       entry("grouped products", kernels_.grouped_product, "one by one"),
-       entry("routers", kernels_.router_logits), entry("RMSNorm", kernels_.rms_norm),
-       entry("SwiGLU", kernels_.swiglu), entry("rotary", kernels_.rotary),
-       entry("delta step", kernels_.delta_step), entry("dropout", kernels_.dropout),
-       entry("log-probs", kernels_.token_scores), entry("sampling", kernels_.draw),
-       entry("AdamW", kernels_.adamw)},
-      ", ");
+void Backend::report_fallback(const std::string& text) {
+  const std::scoped_lock lock(fallbacks_mutex_);
+  if (std::ranges::count(fallbacks_, text) > 0) return;
+  fallbacks_.push_back(text);
+  note("fallback {}", text);
+}
+
+std::vector<std::string> Backend::fallbacks() const {
+  const std::scoped_lock lock(fallbacks_mutex_);
+  return fallbacks_;
 }
 
 BackendScope::BackendScope(std::unique_ptr<Backend> backend) : backend_(std::move(backend)) {

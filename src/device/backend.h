@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <string>
 
 #include "device/kernels.h"
@@ -32,13 +33,16 @@ class Backend {
   virtual void release_cached_memory() = 0;
   virtual void synchronize() = 0;
 
-  // Which kernel each op runs, references included.
-  std::string kernel_summary() const;
+  // Says, once, that something slower runs than start-up named.
+  void report_fallback(const std::string& text);
+  std::vector<std::string> fallbacks() const;
 
  private:
   at::Device device_;
   DeviceProfile profile_;
   Kernels kernels_;
+  mutable std::mutex fallbacks_mutex_;
+  std::vector<std::string> fallbacks_;
 };
 
 // Makes a backend the process's own while it lives.

@@ -1,18 +1,27 @@
 #pragma once
 
 #include <string>
+#include <tuple>
 
 #include "device/attention_layout.h"
-#include "device/delta_inputs.h"
+#include "device/graph.h"
+#include "device/step_inputs.h"
 
 namespace onefold {
 
+struct KernelLabel {
+  std::string name;
+  bool is_optional = false;  // current releases of the vendor's software may refuse it, which is no fault
+};
+
 // A backend's fast version of an op. Where it is empty, the op's reference runs.
 template <typename Signature>
-struct Kernel {
+struct Kernel : KernelLabel {
+  Kernel() = default;
+  Kernel(const char* title, Signature* function, bool optional = false)
+      : KernelLabel{title, optional}, run(function) {}
   explicit operator bool() const { return run != nullptr; }
 
-  std::string name;
   Signature* run = nullptr;
 };
 
@@ -36,14 +45,23 @@ struct AdamWStep {
 
 // The sizes of a model that decide whether a kernel can serve it.
 struct KernelSizes {
+  static auto shapes(auto& self) {
+    return std::tie(self.head, self.heads_per_kv, self.rotary_pairs, self.hidden, self.vocabulary,
+                    self.experts, self.experts_per_token, self.expert_width, self.delta_key, self.delta_value,
+                    self.conv_width);
+  }
+
   int64_t head = 0;
   int64_t heads_per_kv = 1;
   int64_t rotary_pairs = 0;
   int64_t hidden = 0;
+  int64_t vocabulary = 0;
   int64_t experts = 0;
+  int64_t experts_per_token = 0;
   int64_t expert_width = 0;
   int64_t delta_key = 0;  // 0 without DeltaNet layers
   int64_t delta_value = 0;
+  int64_t conv_width = 0;
   bool decodes = false;
 };
 
@@ -60,8 +78,6 @@ struct Kernels {
   Kernel<Tensor(const Tensor& input, const Tensor& weight)> router_logits;
 
   // Forward only.
-  Kernel<Tensor(const Tensor& query, const Tensor& keys, const Tensor& values, const PagedLayout&)>
-      paged_decode;
   Kernel<Tensor(const Tensor& input, const Tensor& cos, const Tensor& sin)> rotary;
   Kernel<Tensor(const Tensor& input, const Tensor& weight)> thin_product;
   Kernel<Tensor(const Tensor& input, const Tensor& row_keys, double probability, int64_t first_feature)>
@@ -70,21 +86,38 @@ struct Kernels {
   // -> [groups, out, in]
   Kernel<Tensor(const Tensor& output_gradient, const Tensor& input, const Tensor& ends)>
       grouped_weight_gradient;
-  Kernel<Tensor(const DeltaInputs& with_unit_vectors, const Tensor& states)> delta_step;
   Kernel<Tensor(const Tensor& bits, uint32_t distance)> right_shift;
   // result [rows, columns], whose rows are dense, = or += left [rows, depth] x right [depth, columns].
   Kernel<void(const Tensor& result, const Tensor& left, const Tensor& right, bool accumulate)> large_product;
   // The same, where one side is short but none is empty, as with LoRA.
   Kernel<void(const Tensor& result, const Tensor& left, const Tensor& right, bool accumulate)> narrow_product;
-  // Of dense logits [tokens, all words] and dense targets or keys. Scores and their gradients are [2, tokens]
+  // Of dense logits [tokens, all words] and dense targets. Scores and their gradients are [2, tokens]
   // in fp32: the target's log-prob, and the entropy.
   Kernel<Tensor(const Tensor& logits, const Tensor& targets, double temperature)> token_scores;
   Kernel<Tensor(const Tensor& logits, const Tensor& targets, double temperature, const Tensor& scores,
                 const Tensor& gradients)>
       logits_gradient;
-  // -> the tokens, and their log-probs.
-  Kernel<Tensors(const Tensor& logits, const Tensor& keys, double temperature)> draw;
   Kernel<void(const AdamWTensors&, const AdamWStep&)> adamw;
+
+  // Of a decode step. None waits for the device, so a graph can hold them.
+  Kernel<Tensors(const Tensor& residual, const Tensor& branch, const NormWeight&)> add_norm;
+  Kernel<Tensor(const Tensor& input, const Tensor& gate, const Tensor& weight, double epsilon)> gated_norm;
+  Kernel<Tensor(const AttentionInputs&, const KvPages&, const Tensor& slots)> store_keys;
+  Kernel<Tensor(const Tensor& query, const KvPages&, const PagedRows&)> paged_decode;
+  Kernel<Tensor(const Tensor& input, const Tensor& weight, const Tensor& windows, const Tensor& slots)>
+      conv_step;
+  Kernel<Tensor(const DeltaProjections&, const Tensor& states, const Tensor& slots)> delta_step;
+  // For want of that one. It keeps a factor of each line of a state in `scales`.
+  Kernel<Tensor(const DeltaProjections&, const Tensor& states, const Tensor& scales, const Tensor& slots)>
+      scaled_delta_step;
+  Kernel<ExpertChoice(const Tensor& input, const Tensor& router, int64_t per_token, bool normalizes)>
+      choose_experts;
+  Kernel<Tensor(const Tensor& input, const ExpertChoice&, const ExpertRange&)> run_experts;
+  Kernel<Tensor(const Tensor& logits, const DrawRules&)> draw;
+  // A part of draw's reference.
+  Kernel<Tensor(const Tensor& scores, const DrawRules&)> last_kept;
+  // Needs paged_decode, whose reference has shapes that grow from step to step.
+  Kernel<std::unique_ptr<GraphPool>()> graphs;
 };
 
 }  // namespace onefold

@@ -19,6 +19,10 @@ struct DeviceProfile {
   int64_t kv_block_tokens = 0;
   int64_t batch_tokens = 0;       // more tokens in one forward pass gain nothing
   bool decodes_in_place = false;  // without gathering the KV pages
+  bool replays_graphs = false;
+  // Its attention wants a pool with as many blocks as a step's sequences list, although they share some.
+  bool counts_shared_blocks = false;
+  int64_t communicator_bytes = 0;  // that each group of ranks takes, beyond runtime_bytes
 };
 
 }  // namespace onefold

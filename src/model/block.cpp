@@ -39,4 +39,9 @@ Tensor Block::operator()(const Tensor& input, const Pass& pass) const {
   return mixed + (*feed_forward_)(feed_forward_norm_(mixed), pass);
 }
 
+void Block::decode(Residual& residual, const Pass& pass) const {
+  residual.branch = (*mixer_)(mixer_norm_(residual), pass);
+  residual.branch = (*feed_forward_)(feed_forward_norm_(residual), pass);
+}
+
 }  // namespace onefold

@@ -9,6 +9,7 @@ class Block {
  public:
   Block(const Blueprint& blueprint, int64_t layer);
   Tensor operator()(const Tensor& input, const Pass& pass) const;
+  void decode(Residual& residual, const Pass& pass) const;
   int64_t layer() const { return layer_; }
 
  private:

@@ -92,4 +92,15 @@ Tensor Decoder::forward(const Batch& batch, SequenceState& state, const ForwardO
   return stage.is_last() ? ops::gather_tokens(final_norm_(hidden), pass.tokens) : hidden;
 }
 
+Tensor Decoder::decode(const Tensor& tokens, const Tensor& positions, SequenceState& state,
+                       const ops::EngineRows& rows) const {
+  const Pass pass{.state = &state,
+                  .angles = ops::rotary_angles(positions, rotary_frequencies_, backend().dtype()),
+                  .step = &rows};
+  const Tensor embedded = pass.summed(ops::embedding(embedding_, tokens, vocabulary_));
+  Residual residual{embedded.new_zeros(embedded.sizes()), embedded};
+  for (const Block& block : blocks_) block.decode(residual, pass);
+  return rows.own(final_norm_(residual));
+}
+
 }  // namespace onefold

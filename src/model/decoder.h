@@ -31,6 +31,11 @@ class Decoder {
   Tensor forward(const Batch& batch, SequenceState& state, const ForwardOptions& options = {},
                  const Tensor& input = {}) const;
 
+  // The same for one token of each sequence, with no wait and no shape that depends on a value. tokens and
+  // positions [rows] -> [rows, hidden]. There is one stage.
+  Tensor decode(const Tensor& tokens, const Tensor& positions, SequenceState& state,
+                const ops::EngineRows& rows) const;
+
   const ops::Weight& head() const { return head_; }  // [own words, hidden]
   const ops::VocabularySplit& vocabulary() const { return vocabulary_; }
   ops::TokenSplit split_of(const Batch& batch) const { return {mesh()[Axis::kTensor], batch.size()}; }

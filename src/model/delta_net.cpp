@@ -1,8 +1,7 @@
 #include "model/delta_net.h"
 
-#include <ATen/ops/softplus.h>
-
 #include "ops/rms_norm.h"
+#include "ops/step.h"
 
 namespace onefold {
 namespace {
@@ -50,20 +49,22 @@ DeltaNet::DeltaNet(const Blueprint& blueprint, const std::string& module, int64_
 
 Tensor DeltaNet::operator()(const Tensor& input, const Pass& pass) const {
   const Tensors projected =
-      inputs_(ops::gather_tokens(input, pass.tokens), pass.adapters).split_with_sizes(inputs_.widths(), 1);
+      inputs_(pass.gathered(input), pass.adapters).split_with_sizes(inputs_.widths(), 1);
   const Tensor& gate = projected[1];
   const int64_t own_key_width = (projected[0].size(1) - gate.size(1)) / 2;
   const Tensors convolved = pass.state->convolve(index_, projected[0], ops::tracked(conv_))
                                 .split_with_sizes({own_key_width, own_key_width, gate.size(1)}, 1);
-  const Tensor time_step = at::softplus(projected[3].to(at::kFloat) + ops::tracked(time_step_bias_));
-  const Tensor mixed =
-      pass.state->recur(index_, {.query = convolved[0].unflatten(1, {-1, sizes_.key_size}),
-                                 .key = convolved[1].unflatten(1, {-1, sizes_.key_size}),
-                                 .value = convolved[2].unflatten(1, {-1, sizes_.value_size}),
-                                 .log_decay = -ops::tracked(log_decay_rate_).exp() * time_step,
-                                 .beta = projected[2].sigmoid()});
-  const Tensor gated = ops::gated_rms_norm(mixed, gate.view_as(mixed), norm_, epsilon_);
-  return ops::sum_and_scatter_tokens(output_(gated.flatten(1), pass.adapters), pass.tokens);
+  const Tensor mixed = pass.state->recur(index_, {.query = convolved[0].unflatten(1, {-1, sizes_.key_size}),
+                                                  .key = convolved[1].unflatten(1, {-1, sizes_.key_size}),
+                                                  .value = convolved[2].unflatten(1, {-1, sizes_.value_size}),
+                                                  .beta_logit = projected[2],
+                                                  .time_step = projected[3],
+                                                  .time_step_bias = ops::tracked(time_step_bias_),
+                                                  .log_decay_rate = ops::tracked(log_decay_rate_)});
+  const Tensor gated = pass.step != nullptr
+                           ? ops::gated_norm(mixed, gate.view_as(mixed), norm_.value, epsilon_)
+                           : ops::gated_rms_norm(mixed, gate.view_as(mixed), norm_, epsilon_);
+  return pass.summed(output_(gated.flatten(1), pass.adapters));
 }
 
 }  // namespace onefold

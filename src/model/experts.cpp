@@ -3,6 +3,7 @@
 #include "ops/expert_dispatch.h"
 #include "ops/grouped_linear.h"
 #include "ops/router.h"
+#include "ops/step.h"
 #include "ops/swiglu.h"
 
 namespace onefold {
@@ -31,7 +32,28 @@ MixtureOfExperts::MixtureOfExperts(const Blueprint& blueprint, const std::string
   }
 }
 
+// An engine of more ranks than an expert group holds each expert several times, and those ranks divide them.
+Tensor MixtureOfExperts::decode(const Tensor& input, const Pass& pass) const {
+  const ops::EngineRows& rows = *pass.step;
+  const ExpertChoice choice =
+      ops::choose_experts(input, router_.value, sizes_.per_token, sizes_.normalizes_weights);
+  pass.state->routing.record(index_, rows.own(choice.experts));
+
+  const int64_t held = down_.value.size(0);
+  const auto [first, count] =
+      block_of(held, rows.ranks().rank() / group_.size(), rows.ranks().size() / group_.size());
+  const Tensor partial =
+      count == 0
+          ? input.new_zeros(input.sizes())
+          : ops::run_experts(input, choice,
+                             {gate_and_up_.value.narrow(0, first, count), down_.value.narrow(0, first, count),
+                              (group_.rank() * held) + first, sizes_.count});
+  if (shared_) shared_->add_term(rows.own(partial), rows.own(input), pass.adapters);
+  return rows.ranks().sum(partial);
+}
+
 Tensor MixtureOfExperts::operator()(const Tensor& input, const Pass& pass) const {
+  if (pass.step != nullptr) return decode(input, pass);
   const Tensor probabilities = ops::router_logits(input, router_).softmax(1);
   auto [experts, weights] = pass.state->routing.choose(index_, probabilities, sizes_.per_token, pass.tokens);
   if (sizes_.normalizes_weights) weights = weights / weights.sum(1, /*keepdim=*/true);

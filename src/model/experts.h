@@ -15,6 +15,8 @@ class MixtureOfExperts final : public Branch {
   Tensor operator()(const Tensor& input, const Pass& pass) const override;
 
  private:
+  Tensor decode(const Tensor& input, const Pass& pass) const;
+
   int64_t index_;
   ExpertsSpec sizes_;
   Group group_;

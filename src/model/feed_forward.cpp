@@ -23,11 +23,19 @@ FeedForward::FeedForward(const Blueprint& blueprint, const std::string& module, 
   if (!gate_module.empty()) output_gate_ = blueprint.linear({{gate_module, 1, blueprint.spec.hidden}});
 }
 
+Tensor FeedForward::ungated(const Tensor& tokens, const AdapterUse& adapters) const {
+  return down_(ops::swiglu(gate_and_up_(tokens, adapters)), adapters);
+}
+
 Tensor FeedForward::operator()(const Tensor& input, const Pass& pass) const {
-  const Tensor all = ops::gather_tokens(input, pass.tokens);
-  Tensor partial = down_(ops::swiglu(gate_and_up_(all, pass.adapters)), pass.adapters);
-  if (output_gate_) partial = partial * (*output_gate_)(all, pass.adapters).sigmoid();
-  return ops::sum_and_scatter_tokens(partial, pass.tokens);
+  const Tensor all = pass.gathered(input);
+  const Tensor partial = ungated(all, pass.adapters);
+  return pass.summed(output_gate_ ? partial * (*output_gate_)(all, pass.adapters).sigmoid() : partial);
+}
+
+void FeedForward::add_term(const Tensor& sum, const Tensor& tokens, const AdapterUse& adapters) const {
+  const Tensor partial = ungated(tokens, adapters);
+  output_gate_ ? sum.addcmul_(partial, (*output_gate_)(tokens, adapters).sigmoid()) : sum.add_(partial);
 }
 
 }  // namespace onefold

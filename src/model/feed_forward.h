@@ -11,8 +11,12 @@ class FeedForward final : public Branch {
   FeedForward(const Blueprint& blueprint, const std::string& module, int64_t width,
               const std::string& gate_module = "");
   Tensor operator()(const Tensor& input, const Pass& pass) const override;
+  // Adds this rank's term to `sum`, for tokens that are gathered already.
+  void add_term(const Tensor& sum, const Tensor& tokens, const AdapterUse& adapters) const;
 
  private:
+  Tensor ungated(const Tensor& tokens, const AdapterUse& adapters) const;
+
   Linear gate_and_up_;
   Linear down_;
   std::optional<Linear> output_gate_;

@@ -58,12 +58,20 @@ int64_t Footprint::head_bytes(int64_t rows) const {
   return kCopies * std::min(rows, head_chunk_rows(spec_)) * spec_.vocabulary * kFp32 / tensor_;
 }
 
+// The experts' rows are not divided, since any rank may get them all.
+int64_t Footprint::step_bytes() const {
+  const int64_t routed = spec_.experts.per_token * ((2 * spec_.hidden) + (3 * spec_.experts.width));
+  int64_t most = 0;
+  for (const LayerSpec& layer : spec_.layers) most = std::max(most, kept_bytes(layer));
+  return most + (routed * element_size_);
+}
+
 int64_t Footprint::kv_bytes_per_token() const {
   return spec_.layers_with(Mixer::kAttention) * 2 * own_kv_heads() * spec_.head_size * element_size_;
 }
 
 int64_t Footprint::state_bytes_per_sequence() const {
-  const int64_t state = delta_values(spec_) * spec_.delta_net.key_size * kFp32 / tensor_;
+  const int64_t state = delta_values(spec_) * (spec_.delta_net.key_size + 1) * kFp32 / tensor_;
   const int64_t window = (spec_.delta_net.conv_width - 1) * own_conv_channels() * element_size_;
   return spec_.layers_with(Mixer::kDeltaNet) * (state + window);
 }

@@ -19,6 +19,7 @@ class Footprint {
   // A chunk's logits and the copies made from them.
   int64_t head_bytes(int64_t rows) const;
   // In sampling.
+  int64_t step_bytes() const;  // for each row of a decode step
   int64_t kv_bytes_per_token() const;
   int64_t state_bytes_per_sequence() const;
 

@@ -17,13 +17,23 @@ struct Blueprint {
 
 // What every layer sees of one forward pass.
 struct Pass {
+  // What a branch gets -> all tokens of its tensor group. And back, from this rank's term of a sum.
+  Tensor gathered(const Tensor& input) const {
+    return step != nullptr ? step->own(input) : ops::gather_tokens(input, tokens);
+  }
+  Tensor summed(const Tensor& partial) const {
+    return step != nullptr ? step->sum_of_own(partial) : ops::sum_and_scatter_tokens(partial, tokens);
+  }
+
   SequenceState* state;
   ops::TokenSplit tokens;
   ops::RotaryAngles angles;
   AdapterUse adapters;
+  const ops::EngineRows* step = nullptr;  // in a decode step, instead of `tokens`
 };
 
-// One of a block's two residual branches: [own tokens, hidden] -> [own tokens, hidden].
+// One of a block's two residual branches, from and to [own tokens, hidden], or in a decode step [all rows,
+// hidden].
 class Branch {
  public:
   Branch() = default;

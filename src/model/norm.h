@@ -2,8 +2,15 @@
 
 #include "model/layer.h"
 #include "ops/rms_norm.h"
+#include "ops/step.h"
 
 namespace onefold {
+
+// In a decode step, a branch is added by the norm that follows it.
+struct Residual {
+  Tensor stream;
+  Tensor branch;
+};
 
 class RmsNorm {
  public:
@@ -13,8 +20,13 @@ class RmsNorm {
         weight_(blueprint.parameters.add(ParameterSpec{
             module + ".weight", {width}, {}, zero_centered_ ? Initializer::kZeros : Initializer::kOnes})) {}
 
-  Tensor operator()(const Tensor& input) const {
-    return (zero_centered_ ? ops::zero_centered_rms_norm : ops::rms_norm)(input, weight_, epsilon_);
+  NormWeight weight() const { return {ops::tracked(weight_), epsilon_, zero_centered_}; }
+  Tensor operator()(const Tensor& input) const { return ops::rms_norm(input, weight()); }
+  // Adds the branch to the stream, and returns the norm of that.
+  Tensor operator()(Residual& residual) const {
+    const Tensors sum_and_norm = ops::add_norm(residual.stream, residual.branch, weight());
+    residual.stream = sum_and_norm[0];
+    return sum_and_norm[1];
   }
 
  private:

@@ -35,8 +35,10 @@ Routing::Choice Routing::choose(int64_t layer, const Tensor& probabilities, int6
   return {experts, probabilities.gather(1, experts)};
 }
 
+Tensor Routing::own_choices() const { return stacked(chosen_).to(at::kInt); }
+
 std::vector<ExpertId> Routing::choices(const ops::TokenSplit& tokens) const {
-  const auto all = to_vector<int32_t>(ops::gather_tokens(stacked(chosen_).to(at::kInt), tokens));
+  const auto all = to_vector<int32_t>(ops::gather_tokens(own_choices(), tokens));
   return {all.begin(), all.end()};
 }
 

@@ -25,6 +25,11 @@ class Routing {
   // again repeats its choice.
   Choice choose(int64_t layer, const Tensor& probabilities, int64_t per_token, const ops::TokenSplit& tokens);
 
+  // A decode step's choice, which is made elsewhere.
+  void record(int64_t layer, Tensor experts) { chosen_[layer] = std::move(experts); }
+
+  // [own tokens, layers with experts, experts a token], int32.
+  Tensor own_choices() const;
   // Every token's choices, layer after layer, on every rank of the group. Waits for the device.
   std::vector<ExpertId> choices(const ops::TokenSplit& tokens) const;
 

@@ -34,8 +34,8 @@ SelfAttention::SelfAttention(const Blueprint& blueprint, const std::string& modu
 }
 
 Tensor SelfAttention::operator()(const Tensor& input, const Pass& pass) const {
-  Tensors parts = query_key_value_(ops::gather_tokens(input, pass.tokens), pass.adapters)
-                      .split_with_sizes(query_key_value_.widths(), 1);
+  Tensors parts =
+      query_key_value_(pass.gathered(input), pass.adapters).split_with_sizes(query_key_value_.widths(), 1);
   for (Tensor& part : parts) part = part.unflatten(1, {-1, head_size_});  // [tokens, heads, size]
   Tensor gate;
   if (gated_) {
@@ -43,13 +43,15 @@ Tensor SelfAttention::operator()(const Tensor& input, const Pass& pass) const {
     parts[0] = query_and_gate[0];
     gate = query_and_gate[1].sigmoid();
   }
-  const Tensor query = ops::rotary(query_norm_ ? (*query_norm_)(parts[0]) : parts[0], pass.angles);
-  const Tensor key = ops::rotary(key_norm_ ? (*key_norm_)(parts[1]) : parts[1], pass.angles);
-  // A view of the values would keep the whole product alive until the backward pass.
-  const Tensor value = parts[2].contiguous();
-  const Tensor attended = pass.state->attend(index_, query, key, value);
-  return ops::sum_and_scatter_tokens(output_((gated_ ? attended * gate : attended).flatten(1), pass.adapters),
-                                     pass.tokens);
+  const Tensor attended =
+      pass.state->attend(index_, {.query = parts[0],
+                                  .key = parts[1],
+                                  .value = parts[2],
+                                  .query_norm = query_norm_ ? query_norm_->weight() : NormWeight(),
+                                  .key_norm = key_norm_ ? key_norm_->weight() : NormWeight(),
+                                  .cos = pass.angles.cos,
+                                  .sin = pass.angles.sin});
+  return pass.summed(output_((gated_ ? attended * gate : attended).flatten(1), pass.adapters));
 }
 
 }  // namespace onefold

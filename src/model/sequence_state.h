@@ -1,7 +1,7 @@
 #pragma once
 
+#include "device/step_inputs.h"
 #include "model/routing.h"
-#include "ops/delta_rule.h"
 
 namespace onefold {
 
@@ -15,9 +15,9 @@ class SequenceState {
   SequenceState(const SequenceState&) = delete;
   SequenceState& operator=(const SequenceState&) = delete;
 
-  virtual Tensor attend(int64_t layer, const Tensor& query, const Tensor& key, const Tensor& value) = 0;
+  virtual Tensor attend(int64_t layer, const AttentionInputs& inputs) = 0;
   virtual Tensor convolve(int64_t layer, const Tensor& input, const Tensor& weight) = 0;
-  virtual Tensor recur(int64_t layer, const DeltaInputs& inputs) = 0;
+  virtual Tensor recur(int64_t layer, const DeltaProjections& inputs) = 0;
 
   Routing routing;
 };

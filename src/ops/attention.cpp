@@ -6,6 +6,8 @@
 
 #include "base/error.h"
 #include "device/backend.h"
+#include "ops/rms_norm.h"
+#include "ops/rotary.h"
 
 namespace onefold::ops {
 namespace {
@@ -51,19 +53,20 @@ Tensor attention_reference(const Tensor& query, const Tensor& key, const Tensor&
   return at::cat(outputs).to(query.scalar_type());
 }
 
-bool decodes_in_place(const AttentionLayout& layout, int64_t block_tokens) {
-  return backend().kernels().paged_decode && layout.queries.longest == 1 &&
-         block_tokens == backend().profile().kv_block_tokens;
-}
-
-Tensor paged_attention(const Tensor& query, const Tensor& keys, const Tensor& values,
-                       const PagedLayout& layout) {
-  if (decodes_in_place(layout, keys.size(1)))
-    return backend().kernels().paged_decode.run(query, keys, values, layout);
+Tensor gathered_attention(const Tensor& query, const KvPages& pages, const PagedLayout& layout) {
   const auto gathered = [&](const Tensor& pool) {
     return pool.flatten(0, 1).index_select(0, layout.key_slots);
   };
-  return attention(query, gathered(keys), gathered(values), layout);
+  return attention(query, gathered(pages.keys), gathered(pages.values), layout);
+}
+
+AttentionHeads rotated_heads(const AttentionInputs& inputs) {
+  const auto rotated = [&](const Tensor& heads, const NormWeight& norm) {
+    return rotary(norm.weight.defined() ? rms_norm(heads, norm) : heads, {inputs.cos, inputs.sin});
+  };
+  // A view of the values would keep the whole product alive until the backward pass.
+  return {rotated(inputs.query, inputs.query_norm), rotated(inputs.key, inputs.key_norm),
+          inputs.value.contiguous()};
 }
 
 }  // namespace onefold::ops

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "device/attention_layout.h"
+#include "device/step_inputs.h"
 
 namespace onefold::ops {
 
@@ -12,12 +13,16 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
 Tensor attention_reference(const Tensor& query, const Tensor& key, const Tensor& value,
                            const AttentionLayout& layout);
 
-// The same over pools [blocks, block tokens, KV heads, size]. Not differentiable.
-Tensor paged_attention(const Tensor& query, const Tensor& keys, const Tensor& values,
-                       const PagedLayout& layout);
+// The same over keys that it gathers from their pages. Not differentiable.
+Tensor gathered_attention(const Tensor& query, const KvPages& pages, const PagedLayout& layout);
 
-// Whether that runs a kernel, and so needs no key_slots.
-bool decodes_in_place(const AttentionLayout& layout, int64_t block_tokens);
+struct AttentionHeads {
+  Tensor query;
+  Tensor key;
+  Tensor value;
+};
+// With their norms and their rotary embedding.
+AttentionHeads rotated_heads(const AttentionInputs& inputs);
 
 inline double attention_scale(const Tensor& query) {
   return 1 / std::sqrt(static_cast<double>(query.size(2)));

@@ -1,5 +1,7 @@
 #include "ops/collectives.h"
 
+#include <ATen/ops/arange.h>
+
 #include "ops/autograd.h"
 #include "ops/rows.h"
 
@@ -39,6 +41,18 @@ Tensor gather_tokens(const Tensor& own, const TokenSplit& split) {
 
 Tensor sum_and_scatter_tokens(const Tensor& partial, const TokenSplit& split) {
   return with_adjoint(partial, split, sum_and_scatter, gather);
+}
+
+EngineRows::EngineRows(const Group& engine, int64_t tensor_ranks, at::Device device)
+    : engine_(engine), replicas_(engine.size() / tensor_ranks), replica_(engine.rank() / tensor_ranks) {
+  if (replicas_ == 1) return;
+  is_own_ = (at::arange(replicas_) == replica_).view({-1, 1, 1}).to(device);
+}
+
+Tensor EngineRows::own(const Tensor& all) const { return all.chunk(replicas_)[replica_]; }
+
+Tensor EngineRows::sum_of_own(const Tensor& partial) const {
+  return engine_.sum(replicas_ == 1 ? partial : (partial * is_own_).flatten(0, 1));
 }
 
 Tensor exchange_rows(const Tensor& rows, const Group& group, const Shape& sent, const Shape& received) {

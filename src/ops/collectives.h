@@ -20,6 +20,25 @@ Tensor gather_tokens(const Tensor& own, const TokenSplit& split);
 // Each rank's term of a sum, [tokens, ...] -> the sum's [own tokens, ...].
 Tensor sum_and_scatter_tokens(const Tensor& partial, const TokenSplit& split);
 
+// In a decode step every rank of an engine holds the rows of all its tensor groups, which have equally many.
+// So each runs its own experts on them, and a branch ends in one sum. None of this is differentiable.
+class EngineRows {
+ public:
+  EngineRows(const Group& engine, int64_t tensor_ranks, at::Device device);
+
+  const Group& ranks() const { return engine_; }
+  // [all rows, ...] -> a view of this tensor group's.
+  Tensor own(const Tensor& all) const;
+  // This rank's term of a sum, [own rows, hidden] -> the sums of every tensor group, [all rows, hidden].
+  Tensor sum_of_own(const Tensor& partial) const;
+
+ private:
+  Group engine_;
+  int64_t replicas_;
+  int64_t replica_;
+  Tensor is_own_;  // [replicas, 1, 1]
+};
+
 // Group::all_to_all, with a gradient.
 Tensor exchange_rows(const Tensor& rows, const Group& group, const Shape& sent, const Shape& received);
 

@@ -4,16 +4,14 @@
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/softplus.h>
 
 #include "base/random.h"
-#include "device/backend.h"
 #include "ops/autograd.h"
 #include "ops/rows.h"
 
 namespace onefold::ops {
 namespace {
-
-constexpr double kNormEpsilon = 1e-6;
 
 struct Advanced {
   Tensor output;
@@ -23,7 +21,7 @@ struct Advanced {
 DeltaInputs with_unit_vectors(const DeltaInputs& inputs) {
   const auto unit = [](const Tensor& vectors) {
     const Tensor wide = vectors.to(at::kFloat);
-    return wide * (wide.square().sum(2, /*keepdim=*/true) + kNormEpsilon).rsqrt();
+    return wide * (wide.square().sum(2, /*keepdim=*/true) + kUnitLengthEpsilon).rsqrt();
   };
   return {unit(inputs.query), unit(inputs.key), inputs.value, inputs.log_decay, inputs.beta};
 }
@@ -130,6 +128,11 @@ Advanced by_chunks(const DeltaInputs& inputs, const ChunkLayout& layout, Tensor 
 
 }  // namespace
 
+DeltaInputs activated(const DeltaProjections& x) {
+  const Tensor time_step = at::softplus(x.time_step.to(at::kFloat) + x.time_step_bias);
+  return {x.query, x.key, x.value, -x.log_decay_rate.exp() * time_step, x.beta_logit.sigmoid()};
+}
+
 ChunkLayout::ChunkLayout(const Offsets& offsets)
     : chunk_tokens(
           std::min(kDeltaChunkTokens, static_cast<int64_t>(std::bit_ceil<uint64_t>(offsets.longest)))) {
@@ -210,19 +213,9 @@ Tensor delta_rule(const DeltaInputs& inputs, const ChunkLayout& layout, const Te
           return by_chunks(x, layout, zero_states(x, layout.sequence_order.size(0))).output.to(dtype);
         });
   }
-  if (layout.chunk_tokens == 1) {
-    const auto& kernel = backend().kernels().delta_step;
-    return (kernel ? kernel.run : delta_step_reference)(with_unit_vectors(inputs), states);
-  }
   const Advanced prefill = by_chunks(prepared(inputs), layout, states.index_select(0, layout.sequence_order));
   states.index_copy_(0, layout.sequence_order, prefill.states);
   return prefill.output.to(dtype);
-}
-
-Tensor delta_step_reference(const DeltaInputs& with_unit_vectors, const Tensor& states) {
-  const Advanced step = recurrent_step(widened(with_unit_vectors), states);
-  states.copy_(step.states);
-  return step.output.to(with_unit_vectors.value.scalar_type());
 }
 
 Tensor delta_rule_reference(const DeltaInputs& inputs, const Offsets& offsets) {

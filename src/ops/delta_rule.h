@@ -1,11 +1,21 @@
 #pragma once
 
 #include "device/attention_layout.h"
-#include "device/delta_inputs.h"
+#include "device/step_inputs.h"
 
 namespace onefold::ops {
 
 constexpr int64_t kDeltaChunkTokens = 64;
+
+// Value head h uses key head h / (heads / key heads).
+struct DeltaInputs {
+  Tensor query;      // [tokens, key heads, key size]
+  Tensor key;        // the same
+  Tensor value;      // [tokens, heads, value size]
+  Tensor log_decay;  // [tokens, heads], at most 0
+  Tensor beta;       // [tokens, heads]
+};
+DeltaInputs activated(const DeltaProjections& x);
 
 // Packed sequences, cut into chunks. Chunks are listed by their number within their sequence, and the longest
 // sequences come first, so the sequences that have an n-th chunk are always the first ones.
@@ -37,14 +47,12 @@ struct ForkedLayout {
 
 // The gated delta rule, in fp32 and with queries and keys that it normalises:
 // S = decay S; S += k (beta (v - S^T k))^T; output S^T q / sqrt(key size). -> [tokens, heads, value size].
-// It works by chunks, or by one recurrent step where each sequence has one token. Without `states`
+// It works by chunks. Without `states`
 // [sequences, heads, key size, value size], fp32, every sequence starts here. With them, it goes on from
 // there, they are updated in place, and there is no gradient.
 Tensor delta_rule(const DeltaInputs& inputs, const ChunkLayout& layout, const Tensor& states = {});
 
 Tensor delta_rule(const DeltaInputs& inputs, const ForkedLayout& layout);
-// That recurrent step, for queries and keys that are normalised already.
-Tensor delta_step_reference(const DeltaInputs& with_unit_vectors, const Tensor& states);
 
 // Token by token.
 Tensor delta_rule_reference(const DeltaInputs& inputs, const Offsets& offsets);

@@ -9,9 +9,11 @@
 namespace onefold::ops {
 namespace {
 
+// Here and below, the values that are scattered or divided are not int64, which Ascend leaves to its slow
+// general cores.
 Tensor inverse_of(const Tensor& permutation) {
-  return permutation.new_empty(permutation.sizes())
-      .scatter_(0, permutation, at::arange(permutation.size(0), permutation.options()));
+  const Tensor places = at::arange(permutation.size(0), permutation.options().dtype(at::kInt));
+  return places.new_empty(places.sizes()).scatter_(0, permutation, places);
 }
 
 }  // namespace
@@ -22,8 +24,8 @@ ExpertDispatch::ExpertDispatch(const Tensor& chosen, int64_t experts, const Grou
       // As floats, which Ascend sorts on the device.
       by_expert_(
           std::get<1>(chosen.flatten().to(at::kFloat).sort(/*stable=*/true, 0, /*descending=*/false))) {
-  const Tensor counts =
-      chosen.new_zeros({experts}).scatter_add_(0, chosen.flatten(), at::ones_like(by_expert_));
+  const Tensor counts = chosen.new_zeros({experts}, at::kInt)
+                            .scatter_add_(0, chosen.flatten(), at::ones_like(by_expert_, at::kInt));
   if (group.size() == 1) {
     ends_ = counts.cumsum(0, at::kInt);
   } else {
@@ -55,7 +57,7 @@ void ExpertDispatch::agree_on_rows(const Tensor& counts) {
 }
 
 Tensor ExpertDispatch::to_experts(const Tensor& tokens) const {
-  Tensor rows = gather_rows(tokens, by_expert_.div(per_token_, "floor"));
+  Tensor rows = gather_rows(tokens, by_expert_.to(at::kInt).div(per_token_, "floor"));
   if (group_.size() == 1) return rows;
   return exchange_rows(rows, group_, sent_, received_).index_select(0, arrivals_by_expert_);
 }

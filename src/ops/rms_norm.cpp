@@ -14,19 +14,22 @@ Tensor normalize(const Tensor& input, const Tensor& weight, double epsilon) {
 
 }  // namespace
 
-Tensor rms_norm(const Tensor& input, const Weight& weight, double epsilon) {
-  return normalize(input, tracked(weight), epsilon);
-}
-
-Tensor zero_centered_rms_norm(const Tensor& input, const Weight& weight, double epsilon) {
-  return normalize(input.to(at::kFloat), tracked(weight).to(at::kFloat) + 1, epsilon).to(input.scalar_type());
+Tensor rms_norm(const Tensor& input, const NormWeight& norm) {
+  if (!norm.zero_centered) return normalize(input, norm.weight, norm.epsilon);
+  return normalize(input.to(at::kFloat), norm.weight.to(at::kFloat) + 1, norm.epsilon)
+      .to(input.scalar_type());
 }
 
 Tensor gated_rms_norm(const Tensor& input, const Tensor& gate, const Weight& weight, double epsilon) {
   return recomputed({input, gate, tracked(weight)}, [epsilon](const Tensors& x) {
-    const Tensor normalized = normalize(x[0].to(at::kFloat), x[2].to(at::kFloat), epsilon);
-    return (normalized * at::silu(x[1].to(at::kFloat))).to(x[0].scalar_type());
+    return gated_rms_norm_reference(x[0], x[1], x[2], epsilon);
   });
+}
+
+Tensor gated_rms_norm_reference(const Tensor& input, const Tensor& gate, const Tensor& weight,
+                                double epsilon) {
+  const Tensor normalized = normalize(input.to(at::kFloat), weight.to(at::kFloat), epsilon);
+  return (normalized * at::silu(gate.to(at::kFloat))).to(input.scalar_type());
 }
 
 Tensor rms_norm_reference(const Tensor& input, const Tensor& weight, double epsilon) {

@@ -1,64 +1,97 @@
 #include "ops/sample.h"
 
-#include <cmath>
-#include <limits>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/mul.h>
+#include <ATen/ops/threshold_backward.h>
 
 #include "device/backend.h"
 #include "ops/keyed_noise.h"
-#include "ops/token_scores.h"
 
 namespace onefold::ops {
 namespace {
 
-// Below every log-prob, and finite, so that it survives JSON.
-constexpr float kKeepAll = -1e30F;
-constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+Tensor exponential_noise(const Tensor& keys, int64_t columns) {
+  const Tensor uniform = keyed_noise(keys, columns).to(at::kFloat).add_(0.5).div_(kNoiseRange);
+  return uniform.clamp_max_(kLargestUniform).neg_().log1p_().neg_();
+}
 
-// [rows, 1]: midway between the last kept log-prob and the first dropped one, where rounding in the trainer
-// is least likely to move a word across. Words tied with the last kept one stay.
-Tensor find_cutoffs(const Tensor& logprobs, const SamplingRule& rule) {
-  const int64_t vocabulary = logprobs.size(1);
-  Tensor best = std::get<0>(logprobs.topk(rule.top_k > 0 ? std::min(rule.top_k, vocabulary) : vocabulary, 1));
-  if (rule.top_p < 1) {
-    const Tensor probabilities = best.softmax(1);
-    best.masked_fill_(probabilities.cumsum(1).sub_(probabilities) >= rule.top_p, 0);
-  }
-  const Tensor last_kept = best.amin(1, /*keepdim=*/true);
-  const Tensor first_dropped =
-      logprobs.masked_fill(logprobs >= last_kept, kKeepAll).amax(1, /*keepdim=*/true);
-  const Tensor midway = (last_kept + first_dropped) / 2;
-  return midway.where(midway < last_kept, first_dropped);
+struct Winner {
+  Tensor token;  // [rows, 1]
+  Tensor total;  // of the weights
+};
+
+Winner race(const Tensor& weights, const Tensor& keys) {
+  const int64_t words = weights.size(1);
+  const int64_t groups = ceil_div(words, kWordsPerGroup);
+  const int64_t missing = (groups * kWordsPerGroup) - words;
+  const Tensor grouped = (missing == 0 ? weights : at::constant_pad_nd(weights, {0, missing}))
+                             .view({-1, groups, kWordsPerGroup});
+  const Tensor noise = exponential_noise(keys, kWordsPerGroup + groups);
+  const Tensor of_groups = grouped.sum(2);
+  const Tensor group = (of_groups / noise.slice(1, kWordsPerGroup)).argmax(1, /*keepdim=*/true);
+  const Tensor of_words = grouped.gather(1, group.unsqueeze(2).expand({-1, 1, kWordsPerGroup})).squeeze(1);
+  const Tensor word = (of_words / noise.slice(1, 0, kWordsPerGroup)).argmax(1, /*keepdim=*/true);
+  return {word.add(group, kWordsPerGroup).clamp_max_(words - 1), of_groups.sum(1, /*keepdim=*/true)};
+}
+
+// [rows, 1]: the negative value that is nearest to 0, or kKeepAll. Read as an integer it is the least of all,
+// which saves the passes of masking the others.
+Tensor nearest_below_zero(const Tensor& values) {
+  const Tensor nearest = values.view(at::kInt).amin(1, /*keepdim=*/true).view(at::kFloat);
+  return nearest.masked_fill(nearest >= 0, kKeepAll).clamp_min_(kKeepAll);
 }
 
 }  // namespace
 
-// Gumbel-max: unlike a search of the cumulative sum, it almost never changes its pick when the logits
-// change by rounding, so differently batched runs draw the same samples.
-Tensors draw_reference(const Tensor& logits, const Tensor& keys, double temperature) {
-  const Tensor logprobs = tempered_logprobs(logits, temperature);
-  const Tensor uniform = keyed_noise(keys, logprobs.size(1)).to(at::kFloat).add_(0.5).div_(kNoiseRange);
-  const Tensor exponential = uniform.clamp_max_(kLargestUniform).neg_().log1p_().neg_();
-  const Tensor tokens = std::get<1>(exponential.log_().neg_().add_(logprobs).max(1, /*keepdim=*/true));
-  return {tokens.squeeze(1), logprobs.gather(1, tokens).squeeze(1)};
+void include_rule(DrawNeeds& needs, const SamplingRule& rule) {
+  needs.greedy = needs.greedy || rule.is_greedy();
+  needs.truncates = needs.truncates || rule.truncates();
+  if (rule.truncates()) needs.largest_top_k = std::max(needs.largest_top_k, rule.top_k);
 }
 
-SampledTokens sample(const Tensor& logits, const Tensor& keys, const SamplingRule& rule) {
-  if (rule.temperature == 0) {
-    const Tensor logprobs = tempered_logprobs(logits, 1);
-    const Tensor tokens = logprobs.argmax(1, /*keepdim=*/true);
-    return {tokens.squeeze(1), logprobs.gather(1, tokens).squeeze(1)};
+Tensor last_kept_reference(const Tensor& scores, const DrawRules& rules) {
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  const Tensor best = std::get<0>(scores.topk(scores.size(1), 1));
+  const Tensor top_k = rules.top_k.unsqueeze(1);
+  const Tensor top_p = rules.top_p.unsqueeze(1);
+  const Tensor beyond_k = (at::arange(scores.size(1), top_k.options()) >= top_k).logical_and_(top_k > 0);
+  const Tensor shares = best.masked_fill(beyond_k, -kInfinity).softmax(1);
+  const Tensor beyond_p = (shares.cumsum(1).sub_(shares) >= top_p).logical_and_(top_p < 1);
+  return best.masked_fill_(beyond_k.logical_or_(beyond_p), kInfinity).amin(1, /*keepdim=*/true);
+}
+
+Tensor draw_reference(const Tensor& logits, const DrawRules& rules) {
+  const Tensor parts = in_parts(logits);
+  Tensor tempered = parts.new_empty(parts.sizes(), at::kFloat);
+  const Tensor scores = at::mul_out(tempered, parts, rules.coldness.view({-1, 1, 1})).flatten(1);
+  const Tensor probabilities = scores.softmax(1);
+  Tensor weights = probabilities;
+  Tensor last_kept;
+  Tensor gap;  // down from there to the first dropped word
+  if (rules.needs.truncates) {
+    const auto& kernel = backend().kernels().last_kept;
+    last_kept = (kernel ? kernel.run : last_kept_reference)(scores, rules).clamp_min(kKeepAll / 4);
+    const Tensor margins = scores - last_kept;
+    gap = nearest_below_zero(margins);
+    // The probabilities where the margin is not negative, in one pass.
+    weights = at::threshold_backward(probabilities, margins, -std::numeric_limits<float>::min());
   }
+
+  auto [token, total] = race(weights, rules.keys);
+  if (rules.needs.greedy)
+    token = token.where(rules.greedy.unsqueeze(1) == 0, scores.argmax(1, /*keepdim=*/true));
+  const Tensor of_all_words = probabilities.gather(1, token).log_();
+  const Tensor logprob = (of_all_words - total.log_()).clamp_max_(0);
+  const Tensor cutoff =
+      gap.defined() ? last_kept.add(gap, 0.5).sub_(scores.gather(1, token)).add_(of_all_words) : logprob;
+  return at::cat({token.to(at::kFloat), logprob, cutoff}, 1);
+}
+
+Tensor draw(const Tensor& logits, const DrawRules& rules) {
   const auto& kernel = backend().kernels().draw;
-  const auto draw = kernel ? kernel.run : draw_reference;
-  if (!rule.truncates()) {
-    const Tensors drawn = draw(logits.contiguous(), keys.contiguous(), rule.temperature);
-    return {drawn[0], drawn[1]};
-  }
-  const Tensor logprobs = tempered_logprobs(logits, rule.temperature);
-  const Tensor cutoffs = find_cutoffs(logprobs, rule);
-  const Tensors drawn =
-      draw(logprobs.masked_fill_(logprobs <= cutoffs, kMinusInfinity), keys.contiguous(), 1);
-  return {drawn[0], drawn[1], cutoffs.squeeze(1)};
+  return (kernel ? kernel.run : draw_reference)(logits, rules);
 }
 
 }  // namespace onefold::ops

@@ -24,13 +24,12 @@ TokenScorer::TokenScorer(const Tensor& logits, const Tensor& targets, const Tens
   if (with_entropy) scores_.entropy = vocabulary.group.sum(logprobs_.exp().mul_(logprobs_).sum(1)).neg_();
   if (!cutoffs.defined()) return;
 
-  const Tensor outside = logprobs_ <= cutoffs.unsqueeze(1);
-  const Tensor stays_outside = targets_.is_foreign.defined()
-                                   ? outside.gather(1, targets_.index).logical_and(targets_.is_foreign)
-                                   : outside.new_zeros(targets_.index.sizes());
-  outside.scatter_(1, targets_.index, stays_outside);
-  support_logprobs_ =
-      vocabulary.log_softmax(logprobs_.masked_fill(outside, -std::numeric_limits<float>::infinity()));
+  const Tensor support =
+      logprobs_.masked_fill(logprobs_ <= cutoffs.unsqueeze(1), -std::numeric_limits<float>::infinity());
+  Tensor at_targets = logprobs_.gather(1, targets_.index);
+  if (targets_.is_foreign.defined())
+    at_targets = support.gather(1, targets_.index).where(targets_.is_foreign, at_targets);
+  support_logprobs_ = vocabulary.log_softmax(support.scatter_(1, targets_.index, at_targets));
   scores_.logprobs = of_targets(support_logprobs_);
 }
 
@@ -60,7 +59,13 @@ ScoredLogits::ScoredLogits(const Tensor& logits, const Tensor& targets, const Te
                            double temperature, bool with_entropy, const VocabularySplit& vocabulary)
     : temperature_(temperature), with_entropy_(with_entropy) {
   const Kernels& kernels = backend().kernels();
-  if (!kernels.token_scores || !kernels.logits_gradient || cutoffs.defined() || vocabulary.group.size() > 1) {
+  const bool has_kernels = kernels.token_scores && kernels.logits_gradient;
+  if (!has_kernels || cutoffs.defined() || vocabulary.group.size() > 1) {
+    if (has_kernels) {
+      backend().report_fallback(
+          "the log-prob kernel takes neither top-p, top-k nor tensor parallelism; its reference runs "
+          "instead");
+    }
     reference_.emplace(logits, targets, cutoffs, temperature, with_entropy, vocabulary);
     return;
   }

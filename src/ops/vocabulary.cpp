@@ -27,7 +27,10 @@ Tensor VocabularySplit::whole_rows(const Tensor& logits) const {
     sent.push_back(rows_of(rank) * logits.size(1));
     received.push_back(rows_of(group.rank()) * words[rank].length);
   }
-  Tensors parts = group.all_to_all(logits.flatten(), sent, received).split_with_sizes(received);
+  const Tensor arrived = group.all_to_all(logits.flatten(), sent, received);
+  if (std::ranges::count(words, logits.size(1), &Slice::length) == group.size())
+    return arrived.view({group.size(), rows_of(group.rank()), logits.size(1)}).transpose(0, 1);
+  Tensors parts = arrived.split_with_sizes(received);
   for (size_t rank = 0; rank < parts.size(); ++rank) {
     parts[rank] = parts[rank].view({rows_of(group.rank()), words[rank].length});
   }

@@ -16,7 +16,8 @@ struct VocabularySplit {
   Lookup find(const Tensor& tokens) const;
   // Over every rank's words. values [rows, own words] -> the same shape, in fp32.
   Tensor log_softmax(const Tensor& values) const;
-  // [rows, own words] -> [this rank's block of the rows, every word].
+  // [rows, own words] -> [this rank's block of the rows, every word]. Where all ranks have equally many, it
+  // is [those rows, ranks, own words] instead, which saves a copy.
   Tensor whole_rows(const Tensor& logits) const;
 
   Group group;

@@ -7,7 +7,8 @@ namespace onefold {
 Mesh::Mesh(const World& world, const Layout& layout)
     : world_(world),
       layout_(layout),
-      all_(world.group(identity_permutation(layout.ranks), Traffic::kActivations)) {
+      all_(world.group(identity_permutation(layout.ranks), Traffic::kActivations)),
+      engine_on_host_(world.group(layout.peers(Axis::kEngine, world.rank()), Traffic::kHost)) {
   for (size_t axis = 0; axis < groups_.size(); ++axis) {
     groups_.at(axis) =
         world.group(layout.peers(static_cast<Axis>(axis), world.rank()), Traffic::kActivations);

@@ -19,6 +19,8 @@ class Mesh {
   const Group& operator[](Axis axis) const { return groups_.at(static_cast<size_t>(axis)); }
   // Every rank, for tensors on the device.
   const Group& all() const { return all_; }
+  // The ranks of kEngine, for tensors on the host. They agree through it with no wait for the device.
+  const Group& engine_on_host() const { return engine_on_host_; }
   const World& world() const { return world_; }
   const Layout& layout() const { return layout_; }
   int64_t rank() const { return world_.rank(); }
@@ -30,6 +32,7 @@ class Mesh {
   World world_;
   Layout layout_;
   Group all_;
+  Group engine_on_host_;
   std::array<Group, 5> groups_;
 };
 

@@ -81,7 +81,7 @@ class EngineServer {
 
   void follow(const Order& order) {
     if (order.kind == Order::Kind::kTakeWeights) {
-      publisher_.publish(order.version);
+      publisher_.publish(order.version, &engine_);
       version_ = order.version;
       engine_.restart_prefill();
       // As after a resume.

@@ -4,12 +4,16 @@
 #include "device/backend.h"
 #include "model/digest.h"
 #include "model/reshard.h"
+#include "rl/rollouts.h"
 #include "train/scorer.h"
 
 namespace onefold {
 namespace {
 
 constexpr size_t kNamedTensors = 8;
+// Of --probe-tolerance, for the median gap in log-prob over a few decoded tokens. Decoding shares no kernel
+// with training, and one token that takes another expert must not end a job.
+constexpr double kDecodeToleranceFactor = 20;
 
 // The n-th holders of a parameter's shards make up its n-th whole copy.
 struct ShardDigest {
@@ -36,9 +40,10 @@ Publisher::Publisher(const World& job, const Roles& roles, const Decoder& model,
       all_(job.group(identity_permutation(job.size()), Traffic::kActivations)),
       probe_(std::move(probe)) {}
 
-void Publisher::publish(int64_t version) const {
+void Publisher::publish(int64_t version, RolloutEngine* engine) const {
   transfer();
-  verify(version);
+  verify(version, engine);
+  gather_fallbacks(job_);
 }
 
 void Publisher::transfer(int64_t bucket_bytes) const {
@@ -48,10 +53,14 @@ void Publisher::transfer(int64_t bucket_bytes) const {
           model_.lora() ? std::optional(ParameterKind::kAdapter) : std::nullopt, bucket_bytes);
 }
 
-void Publisher::verify(int64_t version) const {
+void Publisher::verify(int64_t version, RolloutEngine* engine) const {
   const std::string of_digests = compare_digests();
   const std::string of_probes = compare_probes();
-  const std::string problem = job_.from_leader([&] { return of_digests.empty() ? of_probes : of_digests; });
+  std::string problem = job_.from_leader([&] { return of_digests.empty() ? of_probes : of_digests; });
+  if (problem.empty()) {
+    const std::string of_samples = compare_samples(version, engine);
+    problem = job_.from_leader([&] { return std::string(of_samples); });
+  }
   if (!problem.empty())
     fail("version {} of the weights failed its check, and was not sampled from: {}", version, problem);
 }
@@ -104,6 +113,36 @@ std::string Publisher::compare_probes() const {
       "an engine and the trainer differ on the probe by {:.3g} in {}, above --probe-tolerance {}; raise that "
       "only if the gap is rounding",
       gap, is_fp32 ? "log-prob" : "mean probability", probe_.tolerance);
+}
+
+// Each replica samples on from the probe, through its own kernels, cache and graphs, and the trainer scores
+// that.
+std::string Publisher::compare_samples(int64_t version, RolloutEngine* engine) const {
+  // The first comes from the prefill. bf16 needs more to tell a fault from rounding.
+  const int64_t decoded = backend().dtype() == at::kFloat ? 3 : 15;
+  std::vector<Trajectory> answers;
+  if (engine != nullptr) answers.push_back(engine->probe(probe_.tokens, 1 + decoded, RandomKey(version)));
+  if (!model_.mesh()[Axis::kTensor].is_first()) answers.clear();
+  answers = job_.to_leader(std::move(answers));
+  if (!roles_.trains(job_.rank())) return "";
+  answers = model_.mesh().world().from_leader([&] { return std::move(answers); });
+  if (answers.empty()) return "";
+
+  std::vector<Sample> samples;
+  std::vector<float> sampled;
+  for (const Trajectory& answer : answers) {
+    samples.push_back({answer.tokens, answer.loss_mask});
+    std::ranges::copy(answer.logprobs, std::back_inserter(sampled));
+  }
+  const Tensor scored = score_samples(model_, samples, {.tokens = KvCache::kProbeTokens}).logprobs.cpu();
+  const Tensor gaps = (to_tensor(sampled, at::kCPU) - scored).abs().view({-1, 1 + decoded}).slice(1, 1);
+  const auto gap = std::get<0>(gaps.median(1)).max().item<double>();
+  if (gap <= kDecodeToleranceFactor * probe_.tolerance) return "";
+  return formatted(
+      "an engine's decode steps and the trainer differ by {:.3g} in log-prob, above {} x --probe-tolerance "
+      "{}; "
+      "run onefold doctor, or try --disable-kernels graphs",
+      gap, kDecodeToleranceFactor, probe_.tolerance);
 }
 
 }  // namespace onefold

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "model/decoder.h"
 #include "parallel/redistribute.h"
 #include "parallel/roles.h"
+#include "rollout/engine.h"
 
 namespace onefold {
 
@@ -19,17 +19,19 @@ class Publisher {
   // `model` is the trainer's or an engine's, as this rank's role is.
   Publisher(const World& job, const Roles& roles, const Decoder& model, Probe probe);
 
-  // Throws a Failure, on every rank, unless the engines now serve the trainer's weights.
-  void publish(int64_t version) const;
+  // Throws a Failure, on every rank, unless the engines now serve the trainer's weights. Their ranks pass
+  // the `engine` that is to sample from them.
+  void publish(int64_t version, RolloutEngine* engine = nullptr) const;
 
   // Its two halves. With LoRA only the adapter moves, but everything is checked.
   void transfer(int64_t bucket_bytes = kBucketBytes) const;
-  void verify(int64_t version) const;
+  void verify(int64_t version, RolloutEngine* engine = nullptr) const;
 
  private:
   // On the leader each says what is wrong, if anything.
   std::string compare_digests() const;
   std::string compare_probes() const;
+  std::string compare_samples(int64_t version, RolloutEngine* engine) const;
 
   World job_;
   Roles roles_;

@@ -13,8 +13,7 @@ bool goes_on(const RolloutEngine& engine, const Group& ranks) {
   throw_if_stop_requested();
   int32_t vote = engine.idle() ? kIdle : kBusy;
   if (requested_stop() != 0) vote = kStop;
-  if (ranks.size() > 1) vote = ranks.max(to_tensor(std::vector{vote}, backend().device())).item<int32_t>();
-  return vote == kBusy;
+  return ranks.max(to_tensor(std::vector{vote}, at::kCPU)).item<int32_t>() == kBusy;
 }
 
 }  // namespace
@@ -25,6 +24,7 @@ void RolloutWorker::stream(std::span<const Draw> draws, const RolloutConfig& con
   std::vector<Trajectory> trajectories = sample(draws, config, weight_version);
   backend().release_cached_memory();
   world().stop_together_if_requested();
+  gather_fallbacks(world());
 
   if (!mesh_[Axis::kTensor].is_first()) trajectories.clear();
   trajectories = world().to_leader(std::move(trajectories));
@@ -60,7 +60,7 @@ std::vector<Trajectory> RolloutWorker::sample(std::span<const Draw> draws, const
 
   const int64_t all_answers = std::ssize(draws) * config.answers;
   std::vector<Trajectory> trajectories;
-  while (goes_on(engine, mesh_[Axis::kEngine])) {
+  while (goes_on(engine, mesh_.engine_on_host())) {
     for (Trajectory& finished : engine.step(weight_version)) {
       trajectories.push_back(std::move(finished));
       // The other replicas are taken to be as far.

@@ -1,6 +1,7 @@
 #include "rl/rollouts.h"
 
 #include "base/text.h"
+#include "device/backend.h"
 
 namespace onefold {
 namespace {
@@ -59,9 +60,14 @@ SchedulerLimits limits_for(int64_t longest_prompt, int64_t groups, const Rollout
                            SchedulerLimits limits) {
   limits.largest_group = config.answers;
   limits.running_sequences = std::min(limits.running_sequences, groups * config.answers);
-  const int64_t blocks_each = ceil_div(longest_prompt + config.max_new_tokens, limits.block_tokens) + 1;
+  limits.longest_sequence = longest_prompt + config.max_new_tokens;
+  const int64_t blocks_each = ceil_div(limits.longest_sequence, limits.block_tokens) + 1;
   limits.blocks = std::min(limits.blocks, limits.slots() * blocks_each);
   return limits;
+}
+
+void gather_fallbacks(const World& world) {
+  for (const std::string& text : world.to_leader(backend().fallbacks())) backend().report_fallback(text);
 }
 
 Json sample_line(const Trajectory& trajectory, const Prompt& prompt) {

@@ -71,6 +71,9 @@ std::vector<Draw> draw_each(const std::vector<Prompt>& prompts, RandomKey key);
 SchedulerLimits limits_for(int64_t longest_prompt, int64_t groups, const RolloutConfig& config,
                            SchedulerLimits limits);
 
+// Has the leader, which alone prints, report the fallbacks of every rank. Each rank calls it.
+void gather_fallbacks(const World& world);
+
 // The line that `generate` and a run's rollouts/ folder hold for a sample.
 Json sample_line(const Trajectory& trajectory, const Prompt& prompt);
 // With the data's whole "row", as rewards see it.

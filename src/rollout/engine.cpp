@@ -1,49 +1,26 @@
 #include "rollout/engine.h"
 
-#include <ATen/ops/stack.h>
-
 #include "base/error.h"
-#include "model/footprint.h"
-#include "ops/product.h"
+#include "device/backend.h"
 
 namespace onefold {
 namespace {
 
-// Remembers nothing, and gives outputs of the right shape.
-class IdleState final : public SequenceState {
- public:
-  Tensor attend(int64_t /*layer*/, const Tensor& query, const Tensor& /*key*/,
-                const Tensor& /*value*/) override {
-    return query;
-  }
-  Tensor convolve(int64_t /*layer*/, const Tensor& input, const Tensor& /*weight*/) override { return input; }
-  Tensor recur(int64_t /*layer*/, const DeltaInputs& inputs) override { return inputs.value; }
+struct AgreedStep {
+  bool is_prefill;
+  StepShape shape;
 };
 
-// A sequence that is computed again keeps the routes under which its tokens were sampled.
-void record_routes(const StepPlan& plan, std::span<const ExpertId> choices, int64_t per_token) {
-  for (const auto& [sequence, tokens] : plan.chunks) {
-    std::vector<ExpertId>& routes = sequence->trajectory.routes;
-    const auto own = choices.first(tokens * per_token);
-    const auto fresh = own.subspan(std::min(own.size(), routes.size() - (sequence->computed * per_token)));
-    routes.insert(routes.end(), fresh.begin(), fresh.end());
-    choices = choices.subspan(own.size());
-  }
-}
-
-// Each rank of the tensor group samples some of the rows, and all get the result, so they cannot disagree.
-// -> [rows, 3] on the host: the token, which fp32 holds exactly, its log-prob, and any cut-off.
-Tensor sample_rows(const Decoder& model, const Tensor& hidden, const std::vector<int32_t>& keys,
-                   const ops::SamplingRule& rule) {
-  const ops::TokenSplit rows{model.vocabulary().group, hidden.size(0)};
-  const Tensor logits = model.vocabulary().whole_rows(ops::product(hidden, model.head().value));
-  Tensor own = hidden.new_empty({0, 3}, at::kFloat);
-  if (const auto [first, count] = rows.own(); count > 0) {
-    const auto [tokens, logprobs, cutoffs] =
-        ops::sample(logits, to_tensor(keys, hidden.device()).narrow(0, first, count), rule);
-    own = at::stack({tokens.to(at::kFloat), logprobs, cutoffs.defined() ? cutoffs : logprobs}, 1);
-  }
-  return ops::gather_tokens(own, rows).cpu();
+// Replicas that share experts meet in every layer. So all prefill if one does, and else all decode as many
+// rows as the fullest.
+AgreedStep agree_on(const StepPlan& plan, const Mesh& mesh) {
+  DrawNeeds needs;
+  for (const StepPlan::Chunk& chunk : plan.chunks) ops::include_rule(needs, chunk.sequence->rule);
+  Shape votes{plan.is_prefill ? 1 : 0, std::ssize(plan.chunks), needs.greedy ? 1 : 0, needs.truncates ? 1 : 0,
+              needs.largest_top_k};
+  if (mesh.layout().engine_ranks() > mesh.layout().tensor)
+    votes = to_vector<int64_t>(mesh.engine_on_host().max(to_tensor(votes, at::kCPU)));
+  return {votes[0] != 0, {votes[1], {votes[2] != 0, votes[3] != 0, votes[4]}}};
 }
 
 }  // namespace
@@ -51,8 +28,15 @@ Tensor sample_rows(const Decoder& model, const Tensor& hidden, const std::vector
 RolloutEngine::RolloutEngine(const Decoder& model, SamplingConfig sampling, const SchedulerLimits& limits)
     : model_(model),
       sampling_(std::move(sampling)),
-      scheduler_(limits),
-      cache_(model.spec(), model.mesh().layout().tensor, limits) {}
+      scheduler_(limits, backend().profile().counts_shared_blocks),
+      runner_(model, limits, sampling_.records_routes),
+      // Running ahead computes a row too many for each answer that stops, which only a device makes up for.
+      runs_ahead_(!backend().profile().is_host() || backend().kernels().graphs) {}
+
+// A graph must outlive its replay.
+RolloutEngine::~RolloutEngine() {
+  if (std::uncaught_exceptions() == 0) in_flight_.results.wait();
+}
 
 void RolloutEngine::add(const GroupRequest& request) {
   const int64_t length = std::ssize(request.prompt);
@@ -68,81 +52,109 @@ void RolloutEngine::add(const GroupRequest& request) {
 }
 
 std::vector<Trajectory> RolloutEngine::step(int64_t weight_version) {
-  const c10::NoGradGuard no_graph;
-  const StepPlan plan = scheduler_.plan();
-  const Tensor hidden = forward(plan);
-
-  std::vector<Sequence*> sequences;
-  std::vector<int64_t> rows;
-  int64_t row_end = 0;
-  for (const StepPlan::Chunk& chunk : plan.chunks) {
-    row_end += chunk.tokens;
-    for (Sequence* sequence : scheduler_.advance(chunk)) {
-      if (sequence != chunk.sequence && cache_.has_slots())
-        cache_.copy_slot(chunk.sequence->slot, sequence->slot);
-      sequences.push_back(sequence);
-      rows.push_back(row_end - 1);
-    }
-  }
-  const Tensor last_hidden = hidden.index_select(0, to_tensor(rows, hidden.device()));
-  const int64_t chunk_rows = head_chunk_rows(model_.spec());
-  for (int64_t begin = 0, count = 0; begin < std::ssize(rows); begin += count) {
-    const int64_t most = std::min(chunk_rows, std::ssize(rows) - begin);
-    for (count = 1; count < most && sequences[begin + count]->rule == sequences[begin]->rule;) ++count;
-    extend(std::span(sequences).subspan(begin, count), last_hidden.narrow(0, begin, count), weight_version);
-  }
+  Launched next = launch(scheduler_.plan(), weight_version);
+  collect(runs_ahead_ ? std::exchange(in_flight_, std::move(next)) : next);
   return scheduler_.take_finished();
 }
 
-Tensor RolloutEngine::forward(const StepPlan& plan) {
-  if (plan.chunks.empty()) {
-    const TokenIds filler{0};
-    IdleState state;
-    return model_.forward(Batch({{filler}}), state);
+Trajectory RolloutEngine::probe(const TokenIds& prompt, int64_t new_tokens, RandomKey key) {
+  const int64_t length = std::ssize(prompt);
+  if (length + new_tokens > KvCache::kProbeTokens)
+    fail("a probe has at most {} tokens", KvCache::kProbeTokens);
+  collect(std::exchange(in_flight_, {}));
+  Sequence sequence{
+      .trajectory = {.prompt_length = length, .tokens = prompt, .loss_mask = std::vector<uint8_t>(length, 0)},
+      .key = key,
+      .max_length = length + new_tokens,
+      .blocks = runner_.cache().for_probe().blocks,
+      .slot = runner_.cache().for_probe().slot,
+      .ignores_stop_tokens = true};
+  while (!sequence.finished) {
+    const StepPlan plan{sequence.computed == 0, {{&sequence, sequence.length() - sequence.computed}}};
+    collect(launch(plan, /*weight_version=*/0));
   }
-  std::vector<Segment> segments;
-  std::vector<const BlockTable*> tables;
-  std::vector<int64_t> slots;
-  for (const auto& [sequence, tokens] : plan.chunks) {
-    segments.push_back(
-        {std::span(sequence->trajectory.tokens).subspan(sequence->computed, tokens), sequence->computed});
-    tables.push_back(&sequence->blocks);
-    slots.push_back(sequence->slot);
-    if (sequence->computed == 0 && cache_.has_slots()) cache_.clear_slot(sequence->slot);
-    computed_tokens_ += tokens;
-  }
-  cache_.copy_blocks(plan.copies);
-  const Batch batch(segments);
-  PagedState state(cache_, batch, tables, slots);
-  Tensor hidden = model_.forward(batch, state);
-  if (sampling_.records_routes)
-    record_routes(plan, state.routing.choices(model_.split_of(batch)), model_.spec().choices_per_token());
-  return hidden;
+  return std::move(sequence.trajectory);
 }
 
-void RolloutEngine::extend(std::span<Sequence* const> sequences, const Tensor& hidden,
-                           int64_t weight_version) const {
-  std::vector<int32_t> keys;
-  for (const Sequence* sequence : sequences) {
-    keys.push_back((sequence->key / sequence->trajectory.sample / sequence->length()).bits32());
+RolloutEngine::Launched RolloutEngine::launch(const StepPlan& plan, int64_t weight_version) {
+  const c10::NoGradGuard no_graph;
+  runner_.cache().copy_blocks(plan.copies);
+  const auto [is_prefill, shape] = agree_on(plan, model_.mesh());
+  if (shape.rows == 0) return {};
+  const auto chunks = is_prefill == plan.is_prefill ? plan.chunks : std::span<const StepPlan::Chunk>();
+  for (const StepPlan::Chunk& chunk : chunks) computed_tokens_ += chunk.tokens;
+
+  Launched step = is_prefill ? launch_prefill(chunks) : launch_decode(chunks, shape);
+  step.weight_version = weight_version;
+  for (int32_t row = 0; Sequence* sequence : step.sequences) {
+    sequence->trajectory.tokens.push_back(0);
+    sequence->drawn_row = row++;
+    ++sequence->in_flight;
   }
-  const ops::SamplingRule& rule = sequences.front()->rule;
-  const Tensor sampled = sample_rows(model_, hidden, keys, rule);
-  const auto rows = sampled.accessor<const float, 2>();
-  for (int64_t i = 0; i < std::ssize(sequences); ++i) {
-    const auto token = static_cast<TokenId>(rows[i][0]);
-    const float logprob = rows[i][1];
-    if (!std::isfinite(logprob))
+  return step;
+}
+
+RolloutEngine::Launched RolloutEngine::launch_prefill(std::span<const StepPlan::Chunk> chunks) {
+  const Tensor hidden = runner_.prefill(chunks);
+  const KvCache& cache = runner_.cache();
+  Launched step;
+  DrawNeeds needs;
+  std::vector<int64_t> rows;
+  int64_t row_end = 0;
+  for (const StepPlan::Chunk& chunk : chunks) {
+    row_end += chunk.tokens;
+    for (Sequence* sequence : scheduler_.advance(chunk)) {
+      if (sequence != chunk.sequence && cache.has_slots())
+        cache.copy_slot(chunk.sequence->slot, sequence->slot);
+      ops::include_rule(needs, sequence->rule);
+      step.sequences.push_back(sequence);
+      rows.push_back(row_end - 1);
+    }
+  }
+  if (!rows.empty())
+    step.results =
+        runner_.draw(step.sequences, hidden.index_select(0, to_tensor(rows, hidden.device())), needs);
+  return step;
+}
+
+RolloutEngine::Launched RolloutEngine::launch_decode(std::span<const StepPlan::Chunk> chunks,
+                                                     const StepShape& shape) {
+  Launched step;
+  for (const StepPlan::Chunk& chunk : chunks) {
+    scheduler_.advance(chunk);
+    step.sequences.push_back(chunk.sequence);
+  }
+  step.results = runner_.decode(step.sequences, shape);
+  return step;
+}
+
+void RolloutEngine::collect(const Launched& step) const {
+  step.results.wait();
+  for (int64_t row = 0; row < std::ssize(step.sequences); ++row) {
+    Sequence& sequence = *step.sequences[row];
+    Trajectory& trajectory = sequence.trajectory;
+    --sequence.in_flight;
+    // It stopped in the step before, when this one was under way.
+    if (sequence.finished) {
+      trajectory.tokens.pop_back();
+      continue;
+    }
+    const float* drawn = step.results.drawn.const_data_ptr<float>() + (row * ops::kDrawnColumns);
+    if (!std::isfinite(drawn[ops::kDrawnLogprob]))
       fail("the model's logits are not finite; check its weights, or train with a lower --lr");
-    Trajectory& trajectory = sequences[i]->trajectory;
-    trajectory.tokens.push_back(token);
+    const auto token = static_cast<TokenId>(drawn[ops::kDrawnToken]);
+    trajectory.tokens[trajectory.loss_mask.size()] = token;
     trajectory.loss_mask.push_back(1);
-    trajectory.logprobs.push_back(logprob);
-    trajectory.versions.push_back(weight_version);
-    if (rule.truncates()) trajectory.cutoffs.push_back(rows[i][2]);
-    const bool stopped = sampling_.stop_tokens.contains(token);
+    trajectory.logprobs.push_back(drawn[ops::kDrawnLogprob]);
+    trajectory.versions.push_back(step.weight_version);
+    if (sequence.rule.truncates()) trajectory.cutoffs.push_back(drawn[ops::kDrawnCutoff]);
+    if (const Tensor& routes = step.results.routes; routes.defined()) {
+      const int32_t* own = routes.const_data_ptr<int32_t>() + (row * routes.size(1));
+      trajectory.routes.insert(trajectory.routes.end(), own, own + routes.size(1));
+    }
+    const bool stopped = !sequence.ignores_stop_tokens && sampling_.stop_tokens.contains(token);
     trajectory.finish_reason = stopped ? FinishReason::kStop : FinishReason::kLength;
-    sequences[i]->finished = stopped || sequences[i]->length() >= sequences[i]->max_length;
+    sequence.finished = stopped || std::ssize(trajectory.loss_mask) >= sequence.max_length;
   }
 }
 

@@ -4,7 +4,7 @@
 
 #include "model/decoder.h"
 #include "ops/sample.h"
-#include "rollout/kv_cache.h"
+#include "rollout/runner.h"
 
 namespace onefold {
 
@@ -35,27 +35,45 @@ struct SamplingConfig {
 class RolloutEngine {
  public:
   RolloutEngine(const Decoder& model, SamplingConfig sampling, const SchedulerLimits& limits);
+  ~RolloutEngine();
+  RolloutEngine(const RolloutEngine&) = delete;
+  RolloutEngine& operator=(const RolloutEngine&) = delete;
 
   void add(const GroupRequest& request);
   bool idle() const { return scheduler_.idle(); }
-  // One forward pass with weights of this version. Returns the answers that it finished. Replicas that share
-  // experts must step together, idle or not.
+  // Launches one forward pass with weights of this version, and returns the answers that are finished. On an
+  // accelerator it then waits only for the step before, so that the device always has work. Replicas
+  // that share experts must step together, idle or not.
   std::vector<Trajectory> step(int64_t weight_version);
 
   // After new weights: a prompt that is half computed starts again, so no answer begins on older ones.
   void restart_prefill() { scheduler_.restart_prefill(); }
+  // Samples so many tokens at temperature 1 through the usual steps, while the other sequences wait. All
+  // together have at most KvCache::kProbeTokens. Replicas that share experts call it together.
+  Trajectory probe(const TokenIds& prompt, int64_t new_tokens, RandomKey key);
 
   int64_t preemptions() const { return scheduler_.preemptions(); }
   int64_t computed_tokens() const { return computed_tokens_; }
 
  private:
-  Tensor forward(const StepPlan& plan);
-  void extend(std::span<Sequence* const> sequences, const Tensor& hidden, int64_t weight_version) const;
+  // A step whose tokens the host has not seen.
+  struct Launched {
+    std::vector<Sequence*> sequences;  // by row
+    StepResults results;
+    int64_t weight_version = 0;
+  };
+
+  Launched launch(const StepPlan& plan, int64_t weight_version);
+  Launched launch_prefill(std::span<const StepPlan::Chunk> chunks);
+  Launched launch_decode(std::span<const StepPlan::Chunk> chunks, const StepShape& shape);
+  void collect(const Launched& step) const;
 
   const Decoder& model_;
   SamplingConfig sampling_;
   Scheduler scheduler_;
-  KvCache cache_;
+  Runner runner_;
+  bool runs_ahead_;
+  Launched in_flight_;
   int64_t computed_tokens_ = 0;
 };
 

@@ -1,28 +1,45 @@
 #pragma once
 
-#include "model/batch.h"
-#include "model/sequence_state.h"
-#include "ops/causal_conv.h"
+#include "device/attention_layout.h"
+#include "device/step_inputs.h"
+#include "model/spec.h"
 #include "rollout/scheduler.h"
 
 namespace onefold {
 
 // The memory behind a Scheduler's blocks and slots, for this rank's heads: the attention layers' keys and
-// values by block, and the DeltaNet layers' states by slot.
+// values by block, and the DeltaNet layers' states by slot. It never moves.
 class KvCache {
  public:
+  // Beyond the scheduler's blocks and slots there is a place for the rows that pad a step, and one for a
+  // probe.
+  struct Spare {
+    BlockTable blocks;
+    BlockId slot;
+  };
+  static constexpr int64_t kSpareSlots = 2;
+  static constexpr int64_t kProbeTokens = 64;
+  static int64_t spare_blocks(int64_t block_tokens) { return 1 + ceil_div(kProbeTokens, block_tokens); }
+
   KvCache(const ModelSpec& spec, int64_t tensor_ranks, const SchedulerLimits& limits);
 
+  const Spare& for_padding() const { return padding_; }
+  const Spare& for_probe() const { return probe_; }
+
   int64_t block_tokens() const { return storage_.size(3); }
-  // [blocks, block tokens, KV heads, head size]
-  Tensor keys(int64_t layer) const { return storage_[layer][0]; }
-  Tensor values(int64_t layer) const { return storage_[layer][1]; }
+  int64_t key_slot(const BlockTable& table, int64_t position) const {
+    return (table[position / block_tokens()] * block_tokens()) + (position % block_tokens());
+  }
+  KvPages pages(int64_t layer) const { return {storage_[layer][0], storage_[layer][1]}; }
+  // With every key listed. One table a sequence.
+  PagedLayout paged(AttentionLayout layout, const std::vector<const BlockTable*>& tables) const;
   void copy_blocks(const std::vector<StepPlan::BlockCopy>& copies) const;
 
   bool has_slots() const { return states_.defined(); }
   int64_t conv_width() const { return windows_.size(2) + 1; }
   Tensor windows(int64_t layer) const { return windows_[layer]; }  // [slots, conv width - 1, channels]
-  Tensor states(int64_t layer) const { return states_[layer]; }    // [slots, heads, key size, value size]
+  Tensor states(int64_t layer) const { return states_[layer]; }    // [slots, heads, value size, key size]
+  Tensor scales(int64_t layer) const { return scales_[layer]; }    // [slots, heads, value size]
   void clear_slot(BlockId slot) const;
   void copy_slot(BlockId from, BlockId to) const;
 
@@ -30,26 +47,9 @@ class KvCache {
   Tensor storage_;
   Tensor windows_;
   Tensor states_;
-};
-
-// Goes on from what a batch's sequences have in the cache, and adds the batch to it.
-class PagedState final : public SequenceState {
- public:
-  // One block table a segment of the batch, and one slot if the cache has them.
-  PagedState(const KvCache& cache, const Batch& batch, const std::vector<const BlockTable*>& tables,
-             const std::vector<int64_t>& slots = {});
-
-  Tensor attend(int64_t layer, const Tensor& query, const Tensor& key, const Tensor& value) override;
-  Tensor convolve(int64_t layer, const Tensor& input, const Tensor& weight) override;
-  Tensor recur(int64_t layer, const DeltaInputs& inputs) override;
-
- private:
-  const KvCache& cache_;
-  PagedLayout layout_;
-  Tensor new_slots_;    // [tokens], among the keys
-  Tensor state_slots_;  // [segments]
-  ops::ConvLayout conv_layout_;
-  ops::ChunkLayout chunk_layout_;
+  Tensor scales_;
+  Spare padding_;
+  Spare probe_;
 };
 
 }  // namespace onefold

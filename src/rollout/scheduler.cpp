@@ -7,9 +7,9 @@
 namespace onefold {
 
 void Scheduler::add(Sequence sequence) {
-  if (sequence.max_length > limits_.blocks * limits_.block_tokens) {
-    fail("a sequence of up to {} tokens cannot fit a KV pool of {}", sequence.max_length,
-         limits_.blocks * limits_.block_tokens);
+  if (sequence.max_length > limits_.most_tokens()) {
+    fail("a sequence of up to {} tokens cannot fit a KV pool that holds {}", sequence.max_length,
+         limits_.most_tokens());
   }
   waiting_.push_back(std::move(sequence));
 }
@@ -20,10 +20,12 @@ StepPlan Scheduler::plan() {
 }
 
 StepPlan Scheduler::plan_prefill() {
-  StepPlan plan;
+  StepPlan plan{.is_prefill = true};
   int64_t budget = limits_.prefill_tokens;
   int64_t running_answers = std::ssize(running_);
   for (Sequence& sequence : waiting_) {
+    // One that was just preempted waits until the host has all its tokens.
+    if (sequence.in_flight > 0 || sequence.finished) break;
     if (budget == 0 || (sequence.blocks.empty() && !admit(sequence, running_answers))) break;
     plan.chunks.push_back({&sequence, std::min(budget, sequence.length() - sequence.computed)});
     budget -= plan.chunks.back().tokens;
@@ -47,12 +49,17 @@ bool Scheduler::admit(Sequence& sequence, int64_t running_answers) {
 
 // Its next token starts a block, or goes into a block that its group still shares.
 bool Scheduler::needs_block(const Sequence& sequence) const {
-  return sequence.computed % limits_.block_tokens == 0 || pool_.is_shared(sequence.blocks.back());
+  return sequence.computed == std::ssize(sequence.blocks) * limits_.block_tokens ||
+         pool_.is_shared(sequence.blocks.back());
 }
 
 StepPlan Scheduler::plan_decode() {
   StepPlan plan;
+  int64_t listed_blocks = 0;
   for (Sequence& sequence : running_) {
+    if (!sequence.needs_a_token()) continue;
+    listed_blocks += ceil_div(sequence.length(), limits_.block_tokens);
+    if (counts_shared_blocks_ && listed_blocks > limits_.blocks) break;
     while (needs_block(sequence) && pool_.free_blocks() == 0) {
       const bool is_youngest = &sequence == &running_.back();
       preempt_youngest();
@@ -112,12 +119,18 @@ void Scheduler::restart_prefill() {
 
 std::vector<Trajectory> Scheduler::take_finished() {
   std::vector<Trajectory> finished;
-  for (Sequence& sequence : running_) {
-    if (!sequence.finished) continue;
-    release(sequence);
-    finished.push_back(std::move(sequence.trajectory));
-  }
-  running_.remove_if([](const Sequence& sequence) { return sequence.finished; });
+  const auto take_from = [&](std::list<Sequence>& sequences) {
+    // Among the waiting, only the preempted have sampled anything, and they come first.
+    for (auto next = sequences.begin(); next != sequences.end() && next->trajectory.response_length() > 0;) {
+      const auto sequence = next++;
+      if (!sequence->finished || sequence->in_flight > 0) continue;
+      if (!sequence->blocks.empty()) release(*sequence);
+      finished.push_back(std::move(sequence->trajectory));
+      sequences.erase(sequence);
+    }
+  };
+  take_from(running_);
+  take_from(waiting_);
   return finished;
 }
 

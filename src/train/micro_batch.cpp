@@ -132,7 +132,8 @@ void MicroBatch::locate_targets() {
   work_.scored_tokens = std::ssize(predictors);
 }
 
-Tensor MicroBatch::attend(int64_t /*layer*/, const Tensor& query, const Tensor& key, const Tensor& value) {
+Tensor MicroBatch::attend(int64_t /*layer*/, const AttentionInputs& inputs) {
+  const auto [query, key, value] = ops::rotated_heads(inputs);
   if (!key_rows_.defined()) return ops::attention(query, key, value, layout_);
   return ops::attention(query, ops::gather_rows(key, key_rows_), ops::gather_rows(value, key_rows_), layout_);
 }
@@ -141,8 +142,9 @@ Tensor MicroBatch::convolve(int64_t /*layer*/, const Tensor& input, const Tensor
   return ops::causal_conv(input, weight, conv_layout_);
 }
 
-Tensor MicroBatch::recur(int64_t /*layer*/, const DeltaInputs& inputs) {
-  return std::visit([&](const auto& layout) { return ops::delta_rule(inputs, layout); }, delta_layout_);
+Tensor MicroBatch::recur(int64_t /*layer*/, const DeltaProjections& inputs) {
+  return std::visit([&](const auto& layout) { return ops::delta_rule(ops::activated(inputs), layout); },
+                    delta_layout_);
 }
 
 }  // namespace onefold

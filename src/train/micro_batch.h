@@ -6,6 +6,7 @@
 #include "model/footprint.h"
 #include "model/sequence_state.h"
 #include "ops/causal_conv.h"
+#include "ops/delta_rule.h"
 #include "train/shares.h"
 
 namespace onefold {
@@ -18,9 +19,9 @@ class MicroBatch final : public SequenceState {
   // Every sample has a target. With no sample, the batch is one token that predicts nothing.
   MicroBatch(const ModelSpec& spec, const Share& share, std::optional<RandomKey> dropout_key = {});
 
-  Tensor attend(int64_t layer, const Tensor& query, const Tensor& key, const Tensor& value) override;
+  Tensor attend(int64_t layer, const AttentionInputs& inputs) override;
   Tensor convolve(int64_t layer, const Tensor& input, const Tensor& weight) override;
-  Tensor recur(int64_t layer, const DeltaInputs& inputs) override;
+  Tensor recur(int64_t layer, const DeltaProjections& inputs) override;
 
   const Batch& batch() const { return batch_; }
   const ForwardWork& work() const { return work_; }

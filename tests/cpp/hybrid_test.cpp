@@ -34,7 +34,7 @@ class HybridTest : public CpuTest {
     return {normal({tokens, 2, 6}), normal({tokens, 2, 6}), normal({tokens, 4, 5}),
             normal({tokens, 4}).exp() * -decay, normal({tokens, 4}).sigmoid()};
   }
-  static DeltaInputs named(const Tensors& x) { return {x[0], x[1], x[2], x[3], x[4]}; }
+  static ops::DeltaInputs named(const Tensors& x) { return {x[0], x[1], x[2], x[3], x[4]}; }
 
   void expect_chunks_follow_the_recurrence(const Tensors& inputs, const Offsets& offsets) {
     expect_same_output_and_gradients(

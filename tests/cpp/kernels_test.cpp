@@ -6,6 +6,7 @@
 #include "backends/grouped_mm.h"
 #include "checks/probe.h"
 #include "checks/trial_job.h"
+#include "device/guards.h"
 #include "ops/adamw.h"
 #include "ops/attention.h"
 #include "ops/dropout.h"
@@ -13,8 +14,10 @@
 #include "ops/product.h"
 #include "ops/rms_norm.h"
 #include "ops/router.h"
+#include "ops/step.h"
 #include "ops/swiglu.h"
-#include "rollout/kv_cache.h"
+#include "rollout/prefill_state.h"
+#include "rollout/step_buffers.h"
 #include "support.h"
 
 namespace onefold::testing {
@@ -70,46 +73,53 @@ TEST_P(KernelTest, AttentionOnRaggedSequencesWithPrefixes) {
   }
 }
 
-TEST_P(KernelTest, PagedDecodeReadsOnlyItsOwnSlots) {
+TEST_P(KernelTest, PrefillAndDecodeReadOnlyTheirOwnSlots) {
   ModelSpec spec = ModelSpec::from_config(tiny_config(), "the test's config");
   spec.head_size = kHeadSize;
   const int64_t block = backend().profile().kv_block_tokens;
   const KvCache cache(spec, /*tensor_ranks=*/1, {.blocks = 400, .block_tokens = block});
-  cache.keys(1).fill_(NAN);
-  cache.values(1).fill_(NAN);
+  const KvPages pages = cache.pages(1);
+  pages.keys.fill_(NAN);
+  pages.values.fill_(NAN);
 
   const Shape lengths{1, block, block + 1, 511, 513, 2049};
   const auto free_blocks = random_permutation(400, RandomKey(1));
   auto next_block = free_blocks.begin();
-  std::deque<BlockTable> tables;
-  std::vector<const BlockTable*> table_addresses;
-  const TokenIds tokens(2049);
-  std::vector<Segment> prefill;
-  std::vector<Segment> decode;
+  std::deque<Sequence> sequences;
+  std::vector<Sequence*> rows;
+  std::vector<const BlockTable*> tables;
+  std::vector<Segment> segments;
   for (const int64_t length : lengths) {
     const auto end = next_block + ceil_div(length, block);
-    table_addresses.push_back(&tables.emplace_back(std::exchange(next_block, end), end));
-    prefill.push_back({std::span(tokens).first(length)});
-    decode.push_back({std::span(tokens).first(1), length - 1});
+    rows.push_back(
+        &sequences.emplace_back(Sequence{.trajectory = {.tokens = TokenIds(length)},
+                                         .blocks = BlockTable(std::exchange(next_block, end), end)}));
+    tables.push_back(&rows.back()->blocks);
+    segments.push_back({rows.back()->trajectory.tokens});
   }
-  const Batch whole(prefill);
+  const Batch whole(segments);
   const Tensor query = input({whole.size(), 6, kHeadSize});
   const Tensor key = input({whole.size(), 2, kHeadSize});
   const Tensor value = input({whole.size(), 2, kHeadSize});
   const Tensor expected = ops::attention_reference(query, key, value, whole.attention_layout());
+  const Tensor no_turn = on_device(query.new_zeros({whole.size(), 1, 2}));
   const c10::NoGradGuard no_graph;
-  EXPECT_LT(error_of(PagedState(cache, whole, table_addresses)
-                         .attend(1, on_device(query), on_device(key), on_device(value)),
-                     expected),
-            tolerance());
-
-  const Tensor last_rows = to_tensor(lengths, at::kCPU).cumsum(0) - 1;
-  const auto last = [&](const Tensor& all) { return on_device(all.index_select(0, last_rows)); };
   EXPECT_LT(
       error_of(
-          PagedState(cache, Batch(decode), table_addresses).attend(1, last(query), last(key), last(value)),
-          last(expected)),
+          PrefillState(cache, whole, tables)
+              .attend(1, {on_device(query), on_device(key), on_device(value), {}, {}, no_turn + 1, no_turn}),
+          expected),
       tolerance());
+
+  const auto& kernel = backend().kernels().paged_decode;
+  if (!kernel) return;
+  StepInputs inputs(cache, std::ssize(rows), lengths.back());
+  inputs.upload(rows, std::ssize(rows));
+  const Tensor last_rows = to_tensor(lengths, at::kCPU).cumsum(0) - 1;
+  EXPECT_LT(error_of(kernel.run(on_device(query.index_select(0, last_rows)), pages,
+                                inputs.tensors(std::ssize(rows), {}).paged),
+                     expected.index_select(0, last_rows)),
+            tolerance());
 }
 
 TEST_P(KernelTest, RmsNorm) {
@@ -209,25 +219,37 @@ TEST_P(KernelTest, AdamW) {
   EXPECT_LT(error_of(actual.second_moments[0], expected.second_moments[0]), 1e-6);
 }
 
-TEST_P(KernelTest, TheProbeKeepsRightKernelsAndReplacesWrongOnes) {
+TEST_P(KernelTest, TheProbePassesRightKernelsAndFailsWrongOnes) {
   const KernelSizes sizes = kernel_sizes(trial_model(), /*samples=*/true);
   Kernels offered = backend().kernels();
   offered.swiglu = {"gate and up swapped",
                     [](const Tensor& x) { return ops::swiglu_reference(x.roll(x.size(1) / 2, 1)); }};
-  offered.rotary = {
-      "absent", [](const Tensor&, const Tensor&, const Tensor&) -> Tensor { fail("no such op\nat length"); }};
+  offered.rotary = {"absent", [](const Tensor&, const Tensor&, const Tensor&) -> Tensor {
+                      fail("no such op\nin this release\nException raised from somewhere");
+                    }};
   offered.rms_norm = {"right", ops::rms_norm_reference};
-  backend().set_kernels(offered);
+  offered.add_norm = {"one value too many",
+                      [](const Tensor& residual, const Tensor& branch, const NormWeight& norm) {
+                        const Tensor output = new_output(residual, residual.sizes());
+                        output.as_strided({output.numel() + 1}, {1}).zero_();
+                        return ops::add_norm_reference(residual, branch, norm);
+                      }};
 
   std::map<std::string, std::string> failed;
   for (const Check& check : probe_kernels(offered, sizes, /*thorough=*/false)) {
     if (!check.passed()) failed[check.name] = check.outcome();
   }
   EXPECT_TRUE(failed["SwiGLU (gate and up swapped)"].starts_with("is wrong by"));
-  EXPECT_EQ(failed["rotary (absent)"], "does not run: no such op");
-  EXPECT_EQ(failed.size(), 2);
-  EXPECT_FALSE(backend().kernels().swiglu || backend().kernels().rotary);
-  EXPECT_TRUE(backend().kernels().rms_norm && backend().kernels().adamw);
+  EXPECT_EQ(failed["rotary (absent)"], "does not run: no such op in this release");
+  EXPECT_EQ(failed["residual norm (one value too many)"], "does not run: it writes outside its tensors");
+  EXPECT_EQ(failed.size(), 3);
+}
+
+TEST_P(KernelTest, EveryKernelPassesItsTrialAtOddSizes) {
+  const KernelSizes sizes =
+      kernel_sizes(ModelSpec::from_config(hybrid_config(), "the test's config"), /*samples=*/true);
+  for (const Check& check : probe_kernels(backend().kernels(), sizes, /*thorough=*/false))
+    EXPECT_TRUE(check.passed()) << check.name << ' ' << check.outcome();
 }
 
 std::vector<BackendRequest> backends_here() {

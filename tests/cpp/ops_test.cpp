@@ -3,7 +3,6 @@
 
 #include "ops/dropout.h"
 #include "ops/linear.h"
-#include "ops/sample.h"
 #include "ops/token_scores.h"
 #include "support.h"
 
@@ -23,41 +22,6 @@ Tensor keys_for(int64_t rows) {
 TEST_F(OpsTest, LogProbsAreTakenAfterTemperature) {
   const ops::TokenScorer scorer(row_of({1, 0}), at::zeros({1}, at::kLong), {}, 0.5, false);
   EXPECT_NEAR(scorer.scores().logprobs.item<double>(), -0.12693, 1e-5);
-}
-
-TEST_F(OpsTest, SamplerAndTrainerShareOneSupport) {
-  const Tensor logits = row_of({0.6, 0.3, 0.1}).log().expand({50, 3});
-  for (const ops::SamplingRule& rule : {ops::SamplingRule{.top_k = 2}, ops::SamplingRule{.top_p = 0.8}}) {
-    const ops::SampledTokens sampled = ops::sample(logits, keys_for(50), rule);
-    EXPECT_EQ(sampled.tokens.max().item<int64_t>(), 1);
-    EXPECT_NEAR(sampled.logprobs.max().item<double>(), -0.40547, 1e-5);
-    EXPECT_NEAR(sampled.cutoffs[0].item<double>(), (std::log(0.3) + std::log(0.1)) / 2, 1e-5);
-    EXPECT_LT(error_of(ops::TokenScorer(logits, sampled.tokens, sampled.cutoffs, 1, false).scores().logprobs,
-                       sampled.logprobs),
-              1e-6);
-  }
-}
-
-TEST_F(OpsTest, TopPAppliesWithinTopKAndKeepsTies) {
-  const auto largest_token = [](const Tensor& probabilities, const ops::SamplingRule& rule) {
-    return ops::sample(probabilities.log().expand({400, -1}), keys_for(400), rule)
-        .tokens.max()
-        .item<int64_t>();
-  };
-  EXPECT_EQ(largest_token(row_of({0.4, 0.3, 0.2, 0.1}), {.top_p = 0.75}), 2);
-  EXPECT_EQ(largest_token(row_of({0.4, 0.3, 0.2, 0.1}), {.top_p = 0.75, .top_k = 3}), 1);
-  EXPECT_EQ(largest_token(row_of({0.4, 0.25, 0.25, 0.1}), {.top_k = 2}), 2);
-  EXPECT_EQ(largest_token(row_of({0.4, 0.3, 0.2, 0.1}), {.top_k = 99}), 3);
-}
-
-TEST_F(OpsTest, SamplesFollowTheDistribution) {
-  constexpr int64_t kDraws = 40000;
-  const Tensor logits = normal({1, 40});
-  const Tensor tokens =
-      ops::sample(logits.expand({kDraws, 40}), keys_for(kDraws), {.temperature = 0.8}).tokens;
-  const Tensor expected = (logits[0] / 0.8).softmax(0) * kDraws;
-  // Chi-squared with 39 degrees of freedom passes 73 once in a thousand times.
-  EXPECT_LT(((tokens.bincount({}, 40) - expected).square() / expected).sum().item<double>(), 73);
 }
 
 TEST_F(OpsTest, TokenScoreGradientsMatchAutograd) {

@@ -1,4 +1,6 @@
+#include "checks/graph_trial.h"
 #include "commands/support/training_state.h"
+#include "device/kernel_slots.h"
 #include "model/layout_rules.h"
 #include "model/reshard.h"
 #include "rollout/engine.h"
@@ -265,8 +267,10 @@ TEST_F(ParallelTest, NoLayoutChangesTheSamplesOrTheirRoutes) {
         const Decoder model(spec, lora_on(spec), Trainable::kNothing, {{world, layout}});
         model.parameters().load(awkward_weights);
         RolloutEngine engine(model, {{.temperature = 0.9, .top_p = 0.9}, {}, spec.experts.count > 0},
-                             {.blocks = 50, .block_tokens = 4, .running_sequences = 3, .prefill_tokens = 7});
+                             {.blocks = 50, .block_tokens = 16, .running_sequences = 3, .prefill_tokens = 7});
         if (model.mesh()[Axis::kData].is_first()) engine.add({0, 0, prompt, 3, 6, RandomKey(1)});
+        // So one replica prefills while another decodes, and they decode unlike numbers of rows.
+        if (model.mesh()[Axis::kData].rank() == 1) engine.add({1, 1, TokenIds(30, 5), 2, 9, RandomKey(2)});
         while (world.any(!engine.idle())) {
           const std::vector<Trajectory> finished = engine.step(0);
           if (world.leads()) answers.insert(answers.end(), finished.begin(), finished.end());
@@ -274,7 +278,11 @@ TEST_F(ParallelTest, NoLayoutChangesTheSamplesOrTheirRoutes) {
       });
       return answers;
     };
+    Kernels kernels = without(backend().kernels(), {"graphs"});
+    backend().set_kernels(kernels);
     const std::vector<Trajectory> expected = sample({});
+    if (trial % 3 > 0) kernels.graphs = {"rerun", rerunning_graph_pool};
+    backend().set_kernels(kernels);
     const std::vector<Trajectory> actual = sample(
         sampler_layout(spec, random_layout(spec, 4), trial % 2 == 0 ? std::optional(4) : std::nullopt));
     ASSERT_EQ(actual.size(), 3);

@@ -2,6 +2,7 @@
 
 #include "model/digest.h"
 #include "model/layout_rules.h"
+#include "ops/step.h"
 #include "rollout/engine.h"
 #include "support.h"
 #include "thread_ranks.h"
@@ -114,6 +115,25 @@ TEST_F(PublisherTest, TheProbeCatchesRightWeightsThatComputeWrongly) {
   expect_names(
       play(kRoles, [](const Publisher& publisher, const Decoder&, int64_t) { publisher.transfer(); }),
       "differ on the probe");
+}
+
+TEST_F(PublisherTest, TheProbeCatchesAFaultThatOnlyDecodingHas) {
+  const Scene with_engines = [](const Publisher& publisher, const Decoder& model, int64_t rank) {
+    std::optional<RolloutEngine> engine;
+    if (!kRoles.trains(rank))
+      engine.emplace(model, SamplingConfig{},
+                     SchedulerLimits{.blocks = 1, .block_tokens = 16, .running_sequences = 1});
+    publisher.publish(2, engine ? &*engine : nullptr);
+  };
+  EXPECT_EQ(play(kRoles, with_engines), "");
+
+  Kernels kernels = backend().kernels();
+  kernels.delta_step = {"forgets to update",
+                        [](const DeltaProjections& x, const Tensor& states, const Tensor& slots) {
+                          return ops::delta_step_reference(x, states.clone(), slots);
+                        }};
+  backend().set_kernels(kernels);
+  expect_names(play(kRoles, with_engines), "an engine's decode steps and the trainer differ");
 }
 
 TEST_F(PublisherTest, DigestsAddUpOverRegionsAndDependOnPlaces) {

@@ -1,3 +1,5 @@
+#include "checks/graph_trial.h"
+#include "device/kernel_slots.h"
 #include "rl/groups.h"
 #include "rollout/engine.h"
 #include "support.h"
@@ -67,6 +69,59 @@ TEST_F(RolloutTest, NoPoolOrBatchLimitChangesTheAnswers) {
   EXPECT_GT(preemptions, 20);
 }
 
+// With graphs the engine pads its steps, and launches each before it has seen the tokens of the last.
+TEST_F(RolloutTest, NeitherGraphsNorReferencesChangeTheAnswers) {
+  const Kernels usual = backend().kernels();
+  Kernels with_graphs = usual;
+  with_graphs.graphs = {"rerun", rerunning_graph_pool};
+  const std::array<ops::SamplingRule, 4> rules{
+      {{}, {.temperature = 0}, {.top_p = 0.7}, {.temperature = 2, .top_k = 9}}};
+  int64_t preemptions = 0;
+  for (int trial = 0; trial < 20; ++trial) {
+    model = tiny_model(Trainable::kNothing, trial % 2 == 0 ? tiny_config() : hybrid_config());
+    const SamplingConfig sampling{{}, {3, 11, 20, 41}, /*records_routes=*/trial % 2 == 1};
+    auto requests = random_requests(between(1, 8));
+    for (GroupRequest& request : requests) request.rule = rules.at(between(0, 3));
+    backend().set_kernels(without(usual, {"decode", "kv-store", "residual-norm", "convolution-step",
+                                          "delta-step", "gated-norm", "expert-step", "sampling"}));
+    const Outcome expected = run(requests, kRoomy, sampling);
+    backend().set_kernels(with_graphs);
+    const Outcome actual =
+        run(requests, {between(3, 8), 16, between(1, 12), between(1, 60), /*largest_group=*/5}, sampling);
+    ASSERT_EQ(actual.answers.size(), expected.answers.size());
+    for (size_t i = 0; i < expected.answers.size(); ++i) {
+      const Trajectory& ours = actual.answers[i];
+      const Trajectory& theirs = expected.answers[i];
+      ASSERT_EQ(std::tie(ours.tokens, ours.loss_mask, ours.routes, ours.finish_reason),
+                std::tie(theirs.tokens, theirs.loss_mask, theirs.routes, theirs.finish_reason));
+      EXPECT_LT(error_of(to_tensor(ours.logprobs, at::kCPU), to_tensor(theirs.logprobs, at::kCPU)), 1e-5);
+    }
+    preemptions += actual.preemptions;
+  }
+  EXPECT_GT(preemptions, 10);
+}
+
+TEST_F(RolloutTest, AProbeDisturbsNoAnswer) {
+  model = tiny_model(Trainable::kNothing, hybrid_config());
+  const auto requests = random_requests(3);
+  const Outcome undisturbed = run(requests, kRoomy, {});
+  Kernels kernels = backend().kernels();
+  kernels.graphs = {"rerun", rerunning_graph_pool};
+  backend().set_kernels(kernels);
+  RolloutEngine engine(*model, {}, kRoomy);
+  for (const GroupRequest& request : requests) engine.add(request);
+  std::vector<Trajectory> answers;
+  while (!engine.idle()) {
+    std::ranges::move(engine.step(0), std::back_inserter(answers));
+    EXPECT_EQ(engine.probe(random_tokens(30, 53), 4, RandomKey(1)).logprobs.size(), 4);
+  }
+  auto expected = undisturbed.answers.begin();
+  for (const AnswerGroup& group : group_by_id(answers)) {
+    for (const Trajectory& answer : group) EXPECT_EQ(answer.tokens, (expected++)->tokens);
+  }
+  EXPECT_EQ(expected, undisturbed.answers.end());
+}
+
 TEST_F(RolloutTest, TheTrainerGivesTheSamplersLogProbs) {
   const Outcome outcome = run(random_requests(8), kRoomy, {{.temperature = 0.6, .top_p = 0.8, .top_k = 20}});
   std::vector<Sample> samples;
@@ -117,22 +172,29 @@ TEST_F(RolloutTest, AnEngineMayBeReleasedWithRequestsPending) {
     EXPECT_EQ(afterwards.answers[i].logprobs, undisturbed.answers[i].logprobs);
 }
 
-TEST(SchedulerTest, EveryBlockComesBack) {
-  Scheduler scheduler({.blocks = 7, .block_tokens = 4, .running_sequences = 9, .prefill_tokens = 5});
-  for (const size_t length : {9, 4, 13})
-    scheduler.add({.trajectory = {.tokens = TokenIds(length)}, .max_length = 20, .answers = 4});
-  size_t finished = 0;
-  for (int steps = 0; !scheduler.idle() && steps < 10000; ++steps) {
-    for (const StepPlan::Chunk& chunk : scheduler.plan().chunks) {
-      for (Sequence* sequence : scheduler.advance(chunk)) {
-        sequence->trajectory.tokens.push_back(0);
-        sequence->finished = sequence->length() == sequence->max_length;
+TEST(SchedulerTest, EveryBlockComesBackAndNoStepListsMoreThanItMay) {
+  for (const bool counts_shared_blocks : {false, true}) {
+    Scheduler scheduler({.blocks = 7, .block_tokens = 4, .running_sequences = 9, .prefill_tokens = 5},
+                        counts_shared_blocks);
+    for (const size_t length : {9, 4, 13})
+      scheduler.add({.trajectory = {.tokens = TokenIds(length)}, .max_length = 20, .answers = 4});
+    size_t finished = 0;
+    size_t most_listed = 0;
+    for (int steps = 0; !scheduler.idle() && steps < 10000; ++steps) {
+      size_t listed = 0;
+      for (const StepPlan::Chunk& chunk : scheduler.plan().chunks) {
+        most_listed = std::max(most_listed, listed += chunk.sequence->blocks.size());
+        for (Sequence* sequence : scheduler.advance(chunk)) {
+          sequence->trajectory.tokens.push_back(0);
+          sequence->finished = sequence->length() == sequence->max_length;
+        }
       }
+      finished += scheduler.take_finished().size();
     }
-    finished += scheduler.take_finished().size();
+    EXPECT_EQ(finished, 12);
+    EXPECT_EQ(scheduler.free_blocks(), 7);
+    EXPECT_EQ(most_listed <= 7, counts_shared_blocks);
   }
-  EXPECT_EQ(finished, 12);
-  EXPECT_EQ(scheduler.free_blocks(), 7);
 }
 
 }  // namespace

@@ -9,8 +9,9 @@ VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 from helpers import make_model, ragged_rows, write_rows  # noqa: E402
-from npu import SimulatedNpu  # noqa: E402
 from processes import make_two_hosts, starter  # noqa: E402
+from stand_ins.ascend.stand_in import AscendStandIn  # noqa: E402
+from stand_ins.cuda.stand_in import CudaStandIn  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -80,7 +81,16 @@ def gpu_environment():
 
 @pytest.fixture
 def npu(tmp_path):
-    return SimulatedNpu(tmp_path / "npu-reports")
+    if reason := AscendStandIn.why_unavailable():
+        pytest.skip(reason)
+    return AscendStandIn(tmp_path / "ascend")
+
+
+@pytest.fixture
+def cuda(tmp_path):
+    if reason := CudaStandIn.why_unavailable():
+        pytest.skip(reason)
+    return CudaStandIn(tmp_path / "cuda")
 
 
 @pytest.fixture

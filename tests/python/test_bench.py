@@ -1,6 +1,7 @@
 import pytest
 
 import onefold
+from jobs_on_devices import events_of, run_on
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -22,9 +23,7 @@ def test_bench_counts_the_tokens_of_its_workloads(model, ranks):
         assert result[name]["share_of_ceiling"] > 0
 
 
-def test_bench_on_the_simulated_npu(model, npu):
-    result = npu.run(
-        "bench", {"model": model, "repeats": 1, "global_batch_size": 2, "seq_length": 16, "only": "training"}
-    )
-    assert "(2 x 16 tokens, all weights)" in result.stdout
-    assert "npu_fusion_attention" in npu.ops_beyond_the_probe()
+def test_bench_on_the_npu(model, npu):
+    options = {"model": model, "repeats": 1, "global_batch_size": 2, "seq_length": 16, "only": "training"}
+    assert "(2 x 16 tokens, all weights)" in run_on(npu, "bench", options).stdout
+    assert "npu.npu_fusion_attention.default" in {event.name for event in events_of(npu, "op")}

@@ -7,17 +7,19 @@ import sys
 import pytest
 import torch
 
+import onefold
 from helpers import (
     FAMILIES,
     as_arguments,
+    assert_same_samples,
     assert_same_training,
     load_model,
-    metrics_of,
     ragged_rows,
     read_rows,
     token_logprobs,
     write_rows,
 )
+from jobs_on_devices import EXACT, MOE, assert_same_gradients, assert_sampler_is_near_trainer, kernels_of
 from onefold.recipes import quickstart
 
 
@@ -33,6 +35,13 @@ def on_gpu(gpu_environment):
     return run
 
 
+@torch.no_grad()
+def logprobs_in_transformers(folder, dtype, rows):
+    model = load_model(folder, dtype)
+    model.config._experts_implementation = "eager"  # its grouped product takes no 20 columns of bf16
+    return torch.cat([token_logprobs(model, row["input_ids"]) for row in rows])
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bf16_is_as_close_to_fp32_as_in_transformers(on_gpu, model_of, family, tmp_path):
     model = model_of(family)
@@ -43,26 +52,29 @@ def test_bf16_is_as_close_to_fp32_as_in_transformers(on_gpu, model_of, family, t
         in on_gpu(as_arguments("score", model=model, dataset=data, output=tmp_path / "out.jsonl")).stderr
     )
     ours = torch.tensor([logprob for row in read_rows(tmp_path / "out.jsonl") for logprob in row["logprobs"]])
-    with torch.no_grad():
-        exact, theirs = (
-            torch.cat([token_logprobs(load_model(model, dtype), row["input_ids"]) for row in rows])
-            for dtype in (torch.float32, torch.bfloat16)
-        )
+    exact, theirs = (
+        logprobs_in_transformers(model, dtype, rows) for dtype in (torch.float32, torch.bfloat16)
+    )
     assert (ours - exact).abs().mean() <= 2 * (theirs - exact).abs().mean()
 
 
-def test_sampler_and_trainer_agree(on_gpu, grpo_options):
-    on_gpu(
-        as_arguments(
-            "grpo",
-            **grpo_options | {"rollout_max_response_len": 300},
-            ignore_eos=True,
-            recompute_granularity="full",
-        )
-    )
-    assert all(
-        step["train/train_rollout_logprob_abs_diff"] < 0.05 for step in metrics_of(grpo_options["output_dir"])
-    )
+@pytest.mark.parametrize("family", ["qwen3", MOE])
+def test_sampler_and_trainer_agree_through_graphs(on_gpu, grpo_options, model_of, family):
+    options = grpo_options | {"model": model_of(family), "rollout_max_response_len": 300}
+    report = on_gpu(as_arguments("grpo", **options, ignore_eos=True, recompute_granularity="full")).stderr
+    assert "warning: the fused kernel" not in report
+    assert kernels_of(report)["graphs"] == "CUDA graph"
+    assert_sampler_is_near_trainer(options["output_dir"])
+
+
+def test_fp32_gives_the_cpus_samples_and_gradients(on_gpu, grpo_options, model_of, tmp_path):
+    """Flash attention takes no fp32, so it alone is left out."""
+    options = grpo_options | EXACT | {"model": model_of(MOE), "rollout_max_response_len": 5}
+    onefold.grpo(**options | {"output_dir": tmp_path / "cpu"})
+    report = on_gpu(as_arguments("grpo", **options, nproc_per_node=1, disable_kernels="attention")).stderr
+    assert "warning: the fused kernel" not in report
+    assert_same_samples(options["output_dir"], tmp_path / "cpu", 2)
+    assert_same_gradients(options["output_dir"], tmp_path / "cpu")
 
 
 def test_the_offline_recipe_learns(on_gpu, tmp_path):

@@ -1,14 +1,17 @@
-"""Start-up, the probe and `doctor`, on a simulated NPU with planted faults."""
+"""Start-up, qualification and `doctor`, on the Ascend stand-in with planted faults."""
 
 import json
-import subprocess
-import sys
+import re
 
 import pytest
 
 import onefold
-from helpers import as_arguments, assert_same_training, run_cli
+from helpers import as_arguments, assert_same_training, read_rows, run_cli
+from jobs_on_devices import MOE, events_of, kernels_of, run_on
 from processes import outcome
+from stand_ins.ascend.stand_in import AscendStandIn
+
+FP32 = ["fp32_inputs"]
 
 
 @pytest.fixture
@@ -16,34 +19,86 @@ def sft(model, dataset, tmp_path):
     return {"model": model, "dataset": dataset, "output_dir": tmp_path / "run", "dtype": "float32"}
 
 
-def test_a_wrong_or_missing_kernel_gives_way_to_its_reference(npu, sft, tmp_path):
-    faults = ["mask_ends_at_512", "no_npu_swiglu", "norm_has_no_weight_gradient"]
-    report = npu.run("sft", sft, faults=faults).stderr
-    for line in (
-        "attention (npu_fusion_attention) is wrong by",
-        "RMSNorm (npu_rms_norm) is wrong by",
-        "SwiGLU (npu_swiglu) does not run: this release of torch_npu has no npu::npu_swiglu",
-    ):
-        assert f"warning: the fused kernel for {line}" in report
-    assert "attention: reference" in report
-    assert "rotary: npu_rotary_mul" in report
+@pytest.fixture
+def generate(npu, model, prompts, tmp_path):
+    """Samples on the NPU, holds the answers to the CPU's, and returns what it printed."""
+    options = {"model": model, "prompt_data": prompts, "dtype": "float32", "rollout_max_response_len": 6}
+    expected = onefold.generate(**options)
+
+    def run(changes=None, **settings):
+        output = tmp_path / "answers.jsonl"
+        output.unlink(missing_ok=True)
+        result = run_on(
+            npu, "generate", options | (changes or {}) | {"output": output}, allows=FP32, **settings
+        )
+        for ours, theirs in zip(read_rows(output), expected, strict=True):
+            assert ours["response_ids"] == theirs["response_ids"]
+            assert ours["logprobs"] == pytest.approx(theirs["logprobs"], abs=1e-4)
+        return result.stderr
+
+    return run
+
+
+def assert_turned_off(report, expected):
+    """These kernels and no others, each for a reason with those words."""
+    reasons = dict(re.findall(r"^warning: the fused kernel for (.*?\)) (.*)", report, re.MULTILINE))
+    assert reasons.keys() == expected.keys(), report
+    for kernel, words in expected.items():
+        assert words in reasons[kernel]
+
+
+def test_a_kernel_that_is_wrong_or_missing_or_hangs_gives_way_to_its_reference(npu, sft, tmp_path):
+    faults = ["mask_ends_at_512", "norm_has_no_weight_gradient", "missing:npu_swiglu", "hang:_fused_adamw_"]
+    report = run_on(npu, "sft", sft, faults=faults, variables={"ONEFOLD_QUALIFY_SECONDS": 8}).stderr
+    expected = {
+        "attention (npu_fusion_attention)": "is wrong by",
+        "RMSNorm (npu_rms_norm)": "is wrong by",
+        "SwiGLU (npu_swiglu)": "the kernel of npu_swiglu is not in libopapi.so",
+        "AdamW (fused)": "gave no result in 8 s",
+    }
+    assert_turned_off(report, expected)
+    assert kernels_of(report).items() >= {("attention", "reference"), ("rotary", "npu_rotary_mul")}
     onefold.sft(**sft | {"output_dir": tmp_path / "cpu"})
     assert_same_training(tmp_path / "run", tmp_path / "cpu")
 
 
-def test_require_fused_kernels_makes_that_an_error(npu, model_of, grpo_options):
-    grpo_options["model"] = model_of("qwen3_5_moe_text")
-    faults = ["scale_is_1", "decode_reads_on_after_512"]
-    error = npu.run("grpo", grpo_options | {"require_fused_kernels": True}, status=2, faults=faults).stderr
+def test_a_crash_an_overrun_and_stale_lengths_are_caught_once(npu, generate):
+    faults = ["crash:npu_add_rms_norm", "overrun:npu_scatter_nd_update_", "update"]
+    expected = {
+        "KV store (npu_scatter_nd_update_)": "outside",
+        "residual norm (npu_add_rms_norm)": "SIGSEGV",
+        "graphs (ACL graph)": "is wrong by",
+    }
+    first, second = generate(faults=faults), generate(faults=faults)
+    for report in (first, second):
+        assert_turned_off(report, expected)
+        assert kernels_of(report).items() >= {
+            ("graphs", "none"),
+            ("decode", "npu_fused_infer_attention_score"),
+        }
+    assert "trying " in first
+    assert "trying " not in second
+    assert events_of(npu, "graph") == []
+
+
+def test_all_kernels_can_be_turned_off_untried(npu, generate):
+    report = generate({"disable_kernels": "all"}, faults=["crash:npu_fusion_attention"])
+    assert_turned_off(report, {})
+    assert "trying " not in report
+    assert not any("npu_" in kernel for kernel in kernels_of(report).values())
+
+
+def test_require_fused_kernels_makes_a_fault_an_error(npu, model_of, grpo_options):
+    grpo_options |= {"model": model_of(MOE), "require_fused_kernels": True}
+    error = run_on(npu, "grpo", grpo_options, 2, faults=["scale_is_1", "decode_reads_on_after_512"]).stderr
     assert "attention (npu_fusion_attention) is wrong" in error
     assert "decode (npu_fused_infer_attention_score) is wrong" in error
     assert not grpo_options["output_dir"].exists()
-    assert npu.reports()
-    assert not npu.ops_beyond_the_probe()
 
 
 def test_doctor_finds_nothing_wrong_with_two_sound_cards(npu):
-    report = json.loads(npu.run("doctor", {"json": True}, cards=2).stdout)
+    settings = {"cards": 2, "mib": 65536, "allows": ["fp32_states"]}
+    report = json.loads(run_on(npu, "doctor", {"json": True}, **settings).stdout)
     assert report["ok"]
     assert {"torch", "torch_npu", "CANN", "driver"} <= report["versions"].keys()
     assert [(device["rank"], device["memory"]) for device in report["devices"]] == [
@@ -56,18 +111,21 @@ def test_doctor_finds_nothing_wrong_with_two_sound_cards(npu):
         "send and receive, float32",
         "gradient norm",
         "sampled log-probs",
+        "delta step (npu_recurrent_gated_delta_rule)",
+        "graphs (ACL graph)",
     }
-    assert len({name for name in names if "(npu_" in name}) == 8
+    assert len({name for name in names if "(npu_" in name}) == 13
 
 
 def test_doctor_names_each_fault(npu, model):
-    faults = ["scale_is_1", "no_npu_rotary_mul"]
-    report = npu.run("doctor", {"model": model}, status=1, faults=faults, version="2.7.1").stdout
+    faults = ["version:2.7.1", "scale_is_1", "missing:npu_top_k_top_p_sample", "capture"]
+    report = run_on(npu, "doctor", {"model": model}, status=1, faults=faults).stdout
     problems = [line for line in report.splitlines() if line.startswith("problem:")]
     expected = [
         "torch_npu 2.7.1 is not for torch",
         "npu_fusion_attention) is wrong",
-        "has no npu::npu_rotary_mul",
+        "npu_top_k_top_p_sample is not in libopapi.so",
+        "could not be captured",
     ]
     for line, text in zip(problems, expected, strict=True):
         assert text in line
@@ -81,52 +139,33 @@ def test_doctor_on_the_cpu(model):
 
 def test_an_absent_device_is_refused_with_what_was_found(npu, sft):
     """Each of these would otherwise wait for ever, or run on the CPU unnoticed."""
-    assert (
-        "--device cuda: torch sees no CUDA device, only 1 NPU"
-        in npu.run("sft", sft | {"device": "cuda"}, 2).stderr
-    )
+    error = run_on(npu, "sft", sft | {"device": "cuda"}, 2).stderr
+    assert "--device cuda: torch sees no CUDA device, only 1 NPU" in error
     hidden = {"ASCEND_RT_VISIBLE_DEVICES": "2"}
-    error = npu.run("sft", sft | {"nproc_per_node": 2}, 2, hidden, cards=4).stderr
+    error = run_on(npu, "sft", sft | {"nproc_per_node": 2}, 2, variables=hidden, cards=4).stderr
     assert "torch sees 1; lower --nproc-per-node, or check ASCEND_RT_VISIBLE_DEVICES=2" in error
-    report = npu.run("sft", sft, faults=["no_cann"]).stderr
+    report = run_on(npu, "sft", sft, variables={"LD_LIBRARY_PATH": None}).stderr
     assert "warning: running on the CPU, since torch_npu does not load (libhccl.so" in report
     with pytest.raises(onefold.RefusedError, match="--device npu: torch sees no NPU, only the CPU"):
         onefold.sft(**sft, device="npu", resume=True)
 
 
 def test_two_jobs_share_cards_and_a_late_rank_misses_no_hccl_deadline(npu, sft, start, tmp_path):
-    cards = {"ASCEND_RT_VISIBLE_DEVICES": "1,3"}
-    late = npu.environment(cards=4, faults=["rank_1_is_late"]) | cards | {"HCCL_CONNECT_TIMEOUT": "1"}
-    jobs = [
-        start(as_arguments("sft", **sft | {"output_dir": tmp_path / name}), env=environment)
-        for name, environment in (("late", late), ("usual", npu.environment(cards=4) | cards))
-    ]
-    assert [outcome(job) for job in jobs] == [(0, [])] * 2
-    assert [report["card"] for report in npu.reports()] == [1, 1, 3, 3]
-    settings = [report["environment"] for report in npu.reports()]
-    assert {variables["HCCL_CONNECT_TIMEOUT"] for variables in settings} == {"1", "7200"}
-    assert {variables["HCCL_NPU_SOCKET_PORT_RANGE"] for variables in settings} == {"auto"}
-    assert not any("HCCL_SOCKET_IFNAME" in variables for variables in settings)
+    def start_job(name, faults=(), **variables):
+        stand_in = AscendStandIn(tmp_path / f"{name}-cards")
+        variables |= {"ASCEND_RT_VISIBLE_DEVICES": "1,3"}
+        environment = stand_in.environment(
+            cards=4, allows=FP32, faults=faults, trace="calls", variables=variables
+        )
+        return stand_in, start(as_arguments("sft", **sft | {"output_dir": tmp_path / name}), env=environment)
 
-
-def test_the_simulation_is_strict(npu):
-    program = """
-import ctypes, torch, torch_npu
-x = torch.ones(4, 4).to("npu")
-for mistake in ("x + torch.ones(4, 4)", "x.double()", "x.int().sort()", "x.bfloat16().cumsum(0)",
-                "x[0].long().bincount()", "x.logcumsumexp(0)", "torch.ones(1, device='npu:1')"):
-    try:
-        eval(mistake)
-    except RuntimeError as error:
-        print("simulated NPU" in str(error) or "same device" in str(error), flush=True)
-ctypes.string_at(x.data_ptr(), 4)
-"""
-    result = subprocess.run(
-        [sys.executable, "-c", program],
-        env=npu.environment(cards=2),
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert result.stdout.split() == ["True"] * 7, result.stderr
-    assert result.returncode < 0
+    jobs = {"1": start_job("late", ["late:npu_rms_norm"], HCCL_CONNECT_TIMEOUT=1), "7200": start_job("usual")}
+    for seconds, (stand_in, job) in jobs.items():
+        assert outcome(job) == (0, [])
+        opened = events_of(stand_in, "open")
+        assert [event.bytes for event in opened] == [1, 3]
+        for event in opened:
+            assert {f"HCCL_CONNECT_TIMEOUT={seconds}", "HCCL_NPU_SOCKET_PORT_RANGE=auto"} <= {
+                *event.detail.split()
+            }
+            assert "HCCL_SOCKET_IFNAME" not in event.detail

@@ -13,6 +13,7 @@ import pytest
 
 import onefold
 from helpers import as_arguments, assert_same_training, metrics_of, steps_recorded
+from jobs_on_devices import events_of
 from processes import assert_gone, await_steps, make_two_hosts, outcome, rank_of, starter
 
 RAY = str(Path(sys.executable).with_name("ray"))
@@ -135,14 +136,16 @@ def test_lost_ranks_are_named_restarted_and_leave_nothing_behind(head, options, 
 
 @pytest.mark.parametrize("noset", ["", "1"], ids=["Ray hides the other cards", "NOSET"])
 def test_a_cluster_with_npus_and_no_gpu_runs_the_async_job(npu, options, two_hosts, start, noset, tmp_path):
-    cards = npu.environment(cards=8, decodes_fp32=True) | {"ASCEND_RT_VISIBLE_DEVICES": "2,5"}
+    cards = npu.environment(cards=8, allows=["fp32_inputs"], trace="calls") | {
+        "ASCEND_RT_VISIBLE_DEVICES": "2,5"
+    }
     cards |= {"RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": noset} if noset else {}
     with tempfile.TemporaryDirectory() as folder, starter() as start_node:
         start_ray(start_node, two_hosts[0], 1, [*as_head(folder), '--resources={"NPU": 2}'], cards)
         options |= {"dtype": "float32", "max_staleness": 0, "adam_eps": 1e-4}
         launcher = start([*two_hosts[0], *as_arguments("grpo", **options)], env=cards)
         assert outcome(launcher) == (0, [])
-    assert sorted(report["card"] for report in npu.reports()) == [2, 5]
+    assert sorted(event.bytes for event in events_of(npu, "open")) == [2, 5]
     on_cpu = {"ray_address": None, "fully_async": None, "resource": None, "output_dir": tmp_path / "cpu"}
     onefold.grpo(**options | on_cpu)
     assert_same_training(options["output_dir"], tmp_path / "cpu")

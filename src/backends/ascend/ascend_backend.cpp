@@ -2,6 +2,10 @@
 
 #include "backends/ascend/ascend_backend.h"
 
+#include <map>
+
+#include <ATen/ops/full.h>
+
 #include "backends/ascend/kernels.h"
 #include "backends/ascend/runtime.h"
 #include "base/text.h"
@@ -24,11 +28,25 @@ class AscendBackend final : public Backend {
   void synchronize() override { runtime_.synchronize(); }
 
   const Tensor& causal_mask() const { return causal_mask_; }
+  const Tensor& constant(int64_t count, double value, DType dtype) {
+    Tensor& kept = constants_[{count, value, dtype}];
+    if (!kept.defined()) kept = at::full({count}, value, options().dtype(dtype));
+    return kept;
+  }
 
  private:
   Runtime& runtime_;
   Tensor causal_mask_;
+  std::map<std::tuple<int64_t, double, DType>, Tensor> constants_;
 };
+
+// HCCL takes a buffer to send from and one to receive into.
+int64_t communicator_bytes() {
+  constexpr int64_t kUsualMebibytes = 200;
+  const char* const setting = std::getenv("HCCL_BUFFSIZE");
+  const int64_t mebibytes = setting == nullptr ? 0 : std::strtol(setting, nullptr, 10);
+  return 2 * (mebibytes > 0 ? mebibytes : kUsualMebibytes) << 20U;
+}
 
 }  // namespace
 
@@ -50,7 +68,10 @@ DeviceProfile profile(DType dtype, std::optional<int64_t> index) {
           .runtime_bytes = int64_t{3} << 30U,
           .kv_block_tokens = 128,
           .batch_tokens = 16384,
-          .decodes_in_place = dtype == at::kBFloat16};
+          .decodes_in_place = dtype == at::kBFloat16,
+          .replays_graphs = dtype == at::kBFloat16,
+          .counts_shared_blocks = true,
+          .communicator_bytes = communicator_bytes()};
 }
 
 std::unique_ptr<Backend> make_backend(const DeviceProfile& profile, int64_t index) {
@@ -59,5 +80,9 @@ std::unique_ptr<Backend> make_backend(const DeviceProfile& profile, int64_t inde
 }
 
 const Tensor& causal_mask() { return dynamic_cast<const AscendBackend&>(backend()).causal_mask(); }
+
+const Tensor& constant(int64_t count, double value, DType dtype) {
+  return dynamic_cast<AscendBackend&>(backend()).constant(count, value, dtype);
+}
 
 }  // namespace onefold::ascend

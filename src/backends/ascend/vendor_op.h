@@ -17,4 +17,8 @@ struct NamedArgument {
 // arguments are placed by name in the schema that is registered, and the others take its defaults.
 std::vector<c10::IValue> call_vendor_op(const char* name, std::initializer_list<NamedArgument> arguments);
 
+inline at::Tensor first_result(const char* name, std::initializer_list<NamedArgument> arguments) {
+  return call_vendor_op(name, arguments).front().toTensor();
+}
+
 }  // namespace onefold::ascend

@@ -9,10 +9,6 @@ namespace onefold::cpu {
 // What lies between a layer's products, each in one pass over its rows.
 namespace {
 
-ONEFOLD_SIMD float inverse_rms(const float* row, int64_t width, double epsilon) {
-  return 1 / std::sqrt((dot(row, row, width) / static_cast<float>(width)) + static_cast<float>(epsilon));
-}
-
 Tensor normalized(const Tensor& input, const Tensor& weight, double epsilon) {
   Tensor output = input.new_empty(input.sizes());
   const int64_t width = weight.numel();
@@ -56,8 +52,6 @@ Tensors norm_gradients(const Tensor& input, const Tensor& weight, const Tensor& 
   });
   return {of_input, of_weight.sum(0)};
 }
-
-ONEFOLD_SIMD Lanes sigmoid(Lanes x) { return 1 / (1 + exponential(-x)); }
 
 Tensor gated(const Tensor& input) {
   const int64_t width = input.size(1) / 2;
@@ -125,11 +119,7 @@ Tensor rotary(const Tensor& input, const Tensor& cos, const Tensor& sin) {
     const float* x = values_of(rows) + (token * rows.stride(0));
     float* y = values_of(output) + (token * heads * size);
     for (int64_t head = 0; head < heads; ++head, x += rows.stride(1), y += size) {
-      for_each_span(pairs, [&](Span span) ONEFOLD_SIMD {
-        span.store(y, (span.load(x) * span.load(c)) - (span.load(x + pairs) * span.load(s)));
-        span.store(y + pairs, (span.load(x + pairs) * span.load(c)) + (span.load(x) * span.load(s)));
-      });
-      std::copy(x + (2 * pairs), x + size, y + (2 * pairs));
+      rotate(x, c, s, pairs, size, y);
     }
   });
   return output;

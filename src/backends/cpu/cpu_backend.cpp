@@ -13,6 +13,10 @@
 #include "backends/fused_adamw.h"
 #include "base/text.h"
 
+// MKL keeps the buffers into which it has packed operands. This is its mkl_free_buffers, under the name that
+// LibTorch exports; null where LibTorch has another BLAS.
+extern "C" [[gnu::weak, gnu::visibility("default")]] void mkl_serv_free_buffers();
+
 namespace onefold::cpu {
 namespace {
 
@@ -36,6 +40,7 @@ Kernels choose_kernels(DType dtype) {
   kernels.router_logits = {"fp64", router_logits_in_fp64};
   kernels.attention = {"tiled flash", tiled_attention};
   kernels.adamw = {"fused", fused_adamw};
+  kernels.run_experts = {"one by one", run_experts_one_by_one};
   if (dtype == at::kFloat && simd_supported()) {
     kernels.paged_decode = {"paged", paged_decode};
     kernels.thin_product = {"vectorised", thin_product};
@@ -43,6 +48,11 @@ Kernels choose_kernels(DType dtype) {
     kernels.rms_norm = {"vectorised", rms_norm};
     kernels.swiglu = {"vectorised", swiglu};
     kernels.rotary = {"vectorised", rotary};
+    kernels.store_keys = {"vectorised", store_keys};
+    kernels.add_norm = {"vectorised", add_norm};
+    kernels.gated_norm = {"vectorised", gated_norm};
+    kernels.run_experts = {"vectorised", run_experts};
+    kernels.conv_step = {"vectorised", conv_step};
     kernels.delta_step = {"vectorised", delta_step};
     kernels.token_scores = {"vectorised", token_scores};
     kernels.logits_gradient = {"vectorised", logits_gradient};
@@ -93,6 +103,7 @@ class CpuBackend final : public Backend {
     return available == 0 ? profile().memory : available / (host_memory() / profile().memory);
   }
   void release_cached_memory() override {
+    if (mkl_serv_free_buffers != nullptr) mkl_serv_free_buffers();
 #ifdef __GLIBC__
     malloc_trim(0);
 #endif

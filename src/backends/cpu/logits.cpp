@@ -2,11 +2,10 @@
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/simd.h"
-#include "ops/keyed_noise.h"
 
 namespace onefold::cpu {
 
-// Scoring and drawing, a row of logits at a time while it is in the cache.
+// Scoring, a row of logits at a time while it is in the cache.
 namespace {
 
 // Sums are carried on in double after this many words, or a likely word would swallow the unlikely ones.
@@ -15,8 +14,7 @@ constexpr int64_t kWordsPerSum = 512;
 // A row's softmax, at a temperature.
 class Softmax {
  public:
-  // Calls `use` with each span of words, and their weights e^(logit - largest).
-  ONEFOLD_SIMD Softmax(const float* logits, int64_t words, double temperature, const auto& use)
+  ONEFOLD_SIMD Softmax(const float* logits, int64_t words, double temperature)
       : logits_(logits), largest_(largest_in(logits, words)), coldness_(static_cast<float>(1 / temperature)) {
     for (int64_t first = 0; first < words; first += kWordsPerSum) {
       Lanes total{};
@@ -27,7 +25,6 @@ class Softmax {
         const Lanes weights = exponential(shifted);
         total += weights;
         weighted += weights == 0 ? 0 : weights * shifted;
-        use(span, weights);
       });
       total_ += sum_of(total);
       weighted_ += sum_of(weighted);
@@ -47,39 +44,6 @@ class Softmax {
   double weighted_ = 0;
 };
 
-ONEFOLD_SIMD BitLanes scrambled(BitLanes bits) {
-  bits = (bits ^ (bits >> 16U)) * ops::kFirstMultiplier;
-  bits = (bits ^ (bits >> 15U)) * ops::kSecondMultiplier;
-  return bits ^ (bits >> 16U);
-}
-
-// The word with the largest weight over its exponential noise wins. That noise is at least the uniform value
-// that it comes from, which rules out nearly every word with no logarithm.
-class Race {
- public:
-  explicit Race(uint32_t key) : key_(key) {}
-
-  ONEFOLD_SIMD void enter(Span span, Lanes weights) {
-    using IntLanes = int32_t __attribute__((vector_size(sizeof(Lanes))));
-    const BitLanes words = BitLanes{0, 1, 2, 3, 4, 5, 6, 7} + static_cast<uint32_t>(span.first);
-    const auto noise = reinterpret_cast<IntLanes>(scrambled(scrambled(words) ^ key_) >> 1U);
-    const Lanes uniform =
-        (__builtin_convertvector(noise, Lanes) + 0.5F) * (1.0F / static_cast<float>(ops::kNoiseRange));
-    if (sum_of(weights > uniform * best_ ? 1 : Lanes{}) == 0) return;
-    for (int64_t i = 0; i < span.count; ++i) {
-      const float score = weights[i] / -std::log1p(-std::min(uniform[i], ops::kLargestUniform));
-      if (score > best_) std::tie(best_, winner_) = std::pair(score, span.first + i);
-    }
-  }
-
-  int64_t winner() const { return winner_; }
-
- private:
-  uint32_t key_;
-  float best_ = 0;
-  int64_t winner_ = 0;
-};
-
 }  // namespace
 
 Tensor token_scores(const Tensor& logits, const Tensor& targets, double temperature) {
@@ -87,8 +51,7 @@ Tensor token_scores(const Tensor& logits, const Tensor& targets, double temperat
   const int64_t words = logits.size(1);
   Tensor scores = logits.new_empty({2, rows});
   for_each_row(rows, words, [&](int64_t row) ONEFOLD_SIMD {
-    const Softmax softmax(values_of(logits) + (row * words), words, temperature,
-                          [](Span, Lanes) ONEFOLD_SIMD {});
+    const Softmax softmax(values_of(logits) + (row * words), words, temperature);
     values_of(scores)[row] = softmax.logprob(targets.const_data_ptr<int64_t>()[row]);
     values_of(scores)[rows + row] = softmax.entropy();
   });
@@ -117,20 +80,6 @@ Tensor logits_gradient(const Tensor& logits, const Tensor& targets, double tempe
     dx[target] += by_logprob;
   });
   return result;
-}
-
-Tensors draw(const Tensor& logits, const Tensor& keys, double temperature) {
-  const int64_t words = logits.size(1);
-  const Tensor tokens = logits.new_empty({logits.size(0)}, at::kLong);
-  const Tensor logprobs = logits.new_empty({logits.size(0)});
-  for_each_row(logits.size(0), words, [&](int64_t row) ONEFOLD_SIMD {
-    Race race(keys.const_data_ptr<int32_t>()[row]);
-    const Softmax softmax(values_of(logits) + (row * words), words, temperature,
-                          [&](Span span, Lanes weights) ONEFOLD_SIMD { race.enter(span, weights); });
-    tokens.data_ptr<int64_t>()[row] = race.winner();
-    values_of(logprobs)[row] = softmax.logprob(race.winner());
-  });
-  return {tokens, logprobs};
 }
 
 }  // namespace onefold::cpu

@@ -1,3 +1,5 @@
+#include <span>
+
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/simd.h"
 #include "backends/cpu/unpacked_product.h"
@@ -86,31 +88,30 @@ ONEFOLD_SIMD void attend(const HeadGroup& group, float* scores) {
 
 }  // namespace
 
-Tensor paged_decode(const Tensor& query, const Tensor& keys, const Tensor& values,
-                    const PagedLayout& layout) {
+Tensor paged_decode(const Tensor& query, const KvPages& pages, const PagedRows& rows) {
   const Tensor queries = query.contiguous();
   const Tensor output = query.new_empty(query.sizes());
-  const int64_t kv_heads = keys.size(2);
+  const int64_t kv_heads = pages.keys.size(2);
   const int64_t heads = query.size(1) / kv_heads;
   const int64_t size = query.size(2);
+  const std::span lengths(indices_of(rows.lengths), query.size(0));
   at::parallel_for(0, query.size(0) * kv_heads, /*grain_size=*/1, [&](int64_t begin, int64_t end) {
-    std::vector<float> scores(heads * (layout.keys.longest + kLanes));
+    std::vector<float> scores(heads * (std::ranges::max(lengths) + kLanes));
     for (int64_t task = begin; task < end; ++task) {
       const int64_t sequence = task / kv_heads;
       const int64_t head_offset = (task % kv_heads) * size;
-      attend(
-          {.queries = queries.const_data_ptr<float>() + (task * heads * size),
-           .outputs = output.data_ptr<float>() + (task * heads * size),
-           .keys = keys.const_data_ptr<float>() + head_offset,
-           .values = values.const_data_ptr<float>() + head_offset,
-           .blocks = layout.block_tables.const_data_ptr<int32_t>() + (sequence * layout.block_tables.size(1)),
-           .block_tokens = keys.size(1),
-           .length = layout.keys.length(sequence),
-           .heads = heads,
-           .size = size,
-           .slot_stride = kv_heads * size,
-           .scale = static_cast<float>(ops::attention_scale(query))},
-          scores.data());
+      attend({.queries = values_of(queries) + (task * heads * size),
+              .outputs = values_of(output) + (task * heads * size),
+              .keys = values_of(pages.keys) + head_offset,
+              .values = values_of(pages.values) + head_offset,
+              .blocks = indices_of(rows.block_tables) + (sequence * rows.block_tables.stride(0)),
+              .block_tokens = pages.keys.size(1),
+              .length = lengths[sequence],
+              .heads = heads,
+              .size = size,
+              .slot_stride = kv_heads * size,
+              .scale = static_cast<float>(ops::attention_scale(query))},
+             scores.data());
     }
   });
   return output;

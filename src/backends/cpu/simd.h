@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <limits>
@@ -95,6 +96,24 @@ ONEFOLD_SIMD inline Lanes exponential(Lanes x) {
   for (const float term : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) series = (series * r) + term;
   const auto power = reinterpret_cast<Lanes>((reinterpret_cast<BitLanes>(rounded) + 127) << 23);
   return x < -87 ? 0 : series * power;
+}
+
+ONEFOLD_SIMD inline Lanes sigmoid(Lanes x) { return 1 / (1 + exponential(-x)); }
+
+ONEFOLD_SIMD inline float inverse_rms(const float* row, int64_t width, double epsilon) {
+  return 1 / std::sqrt((dot(row, row, width) / static_cast<float>(width)) + static_cast<float>(epsilon));
+}
+
+// The rotary embedding of one head. `y` may be `x`.
+ONEFOLD_SIMD inline void rotate(const float* x, const float* cos, const float* sin, int64_t pairs,
+                                int64_t size, float* y) {
+  for_each_span(pairs, [&](Span span) ONEFOLD_SIMD {
+    const Lanes first = span.load(x);
+    const Lanes second = span.load(x + pairs);
+    span.store(y, (first * span.load(cos)) - (second * span.load(sin)));
+    span.store(y + pairs, (second * span.load(cos)) + (first * span.load(sin)));
+  });
+  if (y != x) std::copy(x + (2 * pairs), x + size, y + (2 * pairs));
 }
 
 // Replaces each score by e^(score - largest), and returns their sum.

@@ -2,8 +2,6 @@
 
 #include "backends/cuda/cuda_backend.h"
 
-#include <dlfcn.h>
-
 #include <array>
 
 #include <ATen/Context.h>
@@ -12,7 +10,7 @@
 #include <ATen/ops/_fused_rms_norm.h>
 #include <ATen/ops/zeros.h>
 
-#include "backends/cuda/launch.h"
+#include "backends/cuda/driver.h"
 #include "backends/cuda/own_kernels.h"
 #include "backends/fused_adamw.h"
 #include "backends/grouped_mm.h"
@@ -29,25 +27,17 @@ struct Card {
 };
 
 // LibTorch exposes these facts only through headers that need the toolkit, so ask the driver.
-template <typename... Args>
-void call(const char* name, Args... args) {
-  void* driver = dlopen("libcuda.so.1", RTLD_NOW);
-  auto* function = driver == nullptr ? nullptr : reinterpret_cast<int (*)(Args...)>(dlsym(driver, name));
-  if (function == nullptr || function(args...) != 0)
-    fail("the CUDA driver failed in {}; check nvidia-smi", name);
-}
-
 Card query_card(int64_t index) {
   constexpr int kComputeCapabilityMajor = 75;
   std::array<char, 256> name{};
   size_t memory = 0;
   int handle = 0;
   int major = 0;
-  call("cuInit", 0U);
-  call("cuDeviceGet", &handle, static_cast<int>(index));
-  call("cuDeviceGetName", name.data(), static_cast<int>(name.size()), handle);
-  call("cuDeviceTotalMem_v2", &memory, handle);
-  call("cuDeviceGetAttribute", &major, kComputeCapabilityMajor, handle);
+  call_driver("cuInit", 0U);
+  call_driver("cuDeviceGet", &handle, static_cast<int>(index));
+  call_driver("cuDeviceGetName", name.data(), static_cast<int>(name.size()), handle);
+  call_driver("cuDeviceTotalMem_v2", &memory, handle);
+  call_driver("cuDeviceGetAttribute", &major, kComputeCapabilityMajor, handle);
   return {name.data(), static_cast<int64_t>(memory), major};
 }
 
@@ -67,7 +57,7 @@ Tensor fused_rms_norm(const Tensor& input, const Tensor& weight, double epsilon)
   return std::get<0>(at::_fused_rms_norm(input.contiguous(), {input.size(-1)}, weight, epsilon));
 }
 
-// The probe takes away flash attention where the dtype, the card or the head size rules it out.
+// Its trial takes away flash attention where the dtype, the card or the head size rules it out.
 Kernels choose_kernels(const Card& card, DType dtype, const KernelSizes& sizes) {
   Kernels kernels;
   kernels.attention = {"flash", flash_attention};
@@ -78,24 +68,9 @@ Kernels choose_kernels(const Card& card, DType dtype, const KernelSizes& sizes) 
       sizes.expert_width % 8 == 0) {
     kernels.grouped_product = {"grouped", grouped_mm};
   }
-  return kernels;
+  if (host_has_graphs()) kernels.graphs = {"CUDA graph", host_graph_pool};
+  return with_own_kernels(kernels);
 }
-
-#ifdef ONEFOLD_CUDA_KERNELS
-struct OnGpu {
-  static void run(const auto& kernel, int64_t blocks, int64_t shared_floats) {
-    if (const char* error = launch(kernel, backend().device().index(), blocks, shared_floats))
-      fail("a CUDA kernel did not start: {}; drop --experimental-kernels", error);
-  }
-};
-Kernels with_own(Kernels kernels) { return OwnKernels<OnGpu>::added_to(std::move(kernels)); }
-#else
-Kernels with_own(const Kernels& /*kernels*/) {
-  refuse(
-      "--experimental-kernels: Onefold was built without nvcc; put it on PATH and rebuild, or drop the "
-      "option");
-}
-#endif
 
 class CudaBackend final : public Backend {
  public:
@@ -115,7 +90,7 @@ class CudaBackend final : public Backend {
     at::zeros({1}, options());
     size_t free = 0;
     size_t total = 0;
-    call("cuMemGetInfo_v2", &free, &total);
+    call_driver("cuMemGetInfo_v2", &free, &total);
     return static_cast<int64_t>(free);
   }
   void release_cached_memory() override { at::accelerator::emptyCache(); }
@@ -130,21 +105,22 @@ class CudaBackend final : public Backend {
 int64_t device_count() { return at::hasCUDA() ? at::detail::getCUDAHooks().deviceCount() : 0; }
 
 DeviceProfile profile(DType dtype, int64_t index) {
+  const bool has_own_kernels = static_cast<bool>(with_own_kernels({}).paged_decode);
   return {.kind = "cuda",
           .ray_resource = "GPU",
           .dtype = dtype,
           .memory = index < device_count() ? query_card(index).memory : 0,
           .runtime_bytes = int64_t{2} << 30U,
           .kv_block_tokens = 128,
-          .batch_tokens = 16384};
+          .batch_tokens = 16384,
+          .decodes_in_place = has_own_kernels,
+          .replays_graphs = has_own_kernels};
 }
 
-std::unique_ptr<Backend> make_backend(const DeviceProfile& profile, int64_t index, const KernelSizes& sizes,
-                                      bool with_own_kernels) {
+std::unique_ptr<Backend> make_backend(const DeviceProfile& profile, int64_t index, const KernelSizes& sizes) {
   const Card card = query_card(index);
-  const Kernels kernels = choose_kernels(card, profile.dtype, sizes);
   return std::make_unique<CudaBackend>(static_cast<c10::DeviceIndex>(index), card, profile,
-                                       with_own_kernels ? with_own(kernels) : kernels);
+                                       choose_kernels(card, profile.dtype, sizes));
 }
 
 }  // namespace onefold::cuda

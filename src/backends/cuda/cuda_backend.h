@@ -6,7 +6,6 @@ namespace onefold::cuda {
 
 int64_t device_count();
 DeviceProfile profile(DType dtype, int64_t index);
-std::unique_ptr<Backend> make_backend(const DeviceProfile& profile, int64_t index, const KernelSizes& sizes,
-                                      bool with_own_kernels);
+std::unique_ptr<Backend> make_backend(const DeviceProfile& profile, int64_t index, const KernelSizes& sizes);
 
 }  // namespace onefold::cuda

@@ -4,8 +4,19 @@
 
 namespace onefold::cuda {
 
-// On the default stream, which is the only one that the engine computes on. Returns null, or the error.
-template <typename Kernel>
-const char* launch(const Kernel& kernel, int device, int64_t blocks, int64_t shared_floats);
+// Of a kernel in device/kernel_list.h. The grid and the block have one dimension.
+struct Launch {
+  const char* symbol;
+  const void* parameter;
+  int64_t blocks;
+  int threads;
+  int64_t shared_bytes;
+};
+
+using Launcher = void (*)(const Launch&);
+
+// Launches on torch's current stream, from any thread, also while that stream is captured. Null in a build
+// without nvcc.
+Launcher card_launcher();
 
 }  // namespace onefold::cuda

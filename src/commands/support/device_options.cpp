@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "checks/probe.h"
+#include "device/kernel_slots.h"
 #include "model/layout_rules.h"
 
 namespace onefold {
@@ -73,8 +74,12 @@ void DeviceOptions::declare(Options& options) {
       .one_of(dtype_choices());
   options.add("require-fused-kernels", requires_fused_kernels,
               "Refuse the job if a fused kernel is missing or wrong, rather than run its reference");
-  options.add("experimental-kernels", experimental_kernels,
-              "On CUDA, also use Onefold's own kernels, which have never run on a GPU");
+  std::vector<std::string> kernel_ids{"all"};
+  for (const KernelSlot& slot : kernel_slots()) kernel_ids.push_back(slot.id());
+  options
+      .add("disable-kernels", disabled_kernels,
+           "Run the references of these, untried; graphs are one of them")
+      .one_of(kernel_ids);
   options.add("threads", threads, "CPU threads of each rank (default: the cores, shared out)")
       .at_least(1)
       .at_most(4096)
@@ -184,8 +189,7 @@ BackendRequest DeviceOptions::request(const ModelSpec& spec) const {
           .sizes = kernel_sizes(spec, samples),
           .index = place ? place->device_index : 0,
           .ranks_on_host = place ? place->ranks_on_host : ranks_per_host.value_or(1),
-          .leaves_closed = needs_launcher() && !place,
-          .experimental_kernels = experimental_kernels};
+          .leaves_closed = needs_launcher() && !place};
 }
 
 Json DeviceOptions::launch_request() const {

@@ -44,7 +44,7 @@ struct DeviceOptions {
   std::optional<int64_t> hosts;
   std::optional<int64_t> devices_per_host;
   bool requires_fused_kernels = false;
-  bool experimental_kernels = false;
+  std::vector<std::string> disabled_kernels;
   std::optional<int64_t> host_index;
   std::optional<std::string> master_address;
   std::optional<int64_t> master_port;

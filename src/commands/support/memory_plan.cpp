@@ -4,6 +4,7 @@
 
 #include "model/decoder.h"
 #include "parallel/redistribute.h"
+#include "rollout/runner.h"
 #include "train/portions.h"
 
 namespace onefold {
@@ -86,6 +87,8 @@ std::vector<MemoryPlan::Stage> MemoryPlan::stages_under(const Layout& layout) co
       stage.trained += values;
       stage.owned += values / holders;
       if (holders == 1) continue;
+      stage.gradient_groups.insert(
+          parameter.layout.holders(parameter.shape, layout, index * (layout.ranks / layout.pipeline)));
       stage.summed += values / holders;
       stage.summed_shards += values;
       stage.largest_summed_shard = std::max(stage.largest_summed_shard, values);
@@ -109,10 +112,43 @@ int64_t MemoryPlan::copy_bytes(const Layout& layout) const {
   return weights + (2 * std::min(weights, kBucketBytes));
 }
 
+// Those for activations are blocks of ranks, so there is one of each size.
+int64_t MemoryPlan::communicators() const {
+  const Layout& own = workload_.layout;
+  std::set<int64_t> sizes{own.tensor, own.expert};
+  if (workload_.trains) sizes.insert(own.ranks);
+  if (const auto& sampling = workload_.sampling)
+    sizes.insert({sampling->layout.tensor, sampling->layout.expert, sampling->layout.engine_ranks()});
+  sizes.erase(1);
+  const bool publishes = workload_.is_of_engines || workload_.engine_ranks > 0;
+  return std::ssize(sizes) + (publishes ? 1 : 0) + (own.pipeline > 1 ? 1 : 0);
+}
+
+// Their pool holds what one step makes, apart from what prefill has cached; and the driver keeps each launch.
+int64_t MemoryPlan::graph_bytes(const Workload::Sampling& sampling) const {
+  constexpr int64_t kBytesPerLayerOfGraph = int64_t{256} << 10U;
+  // Of attention, whose keys are split 16 ways at most, and of the libraries.
+  constexpr int64_t kKeySplits = 16;
+  constexpr int64_t kWorkspaceBytes = int64_t{64} << 20U;
+  if (!device_.replays_graphs) return 0;
+  const ModelSpec& spec = workload_.spec;
+  const Layout& layout = sampling.layout;
+  std::set<int64_t> sizes;
+  for (int64_t rows = 1; rows <= sampling.sequences; ++rows)
+    sizes.insert(Runner::padded_rows(rows, sampling.sequences, layout.tensor));
+  const Footprint own = footprint(layout);
+  const int64_t per_row = (own.step_bytes() * layout.engine_ranks() / layout.tensor) +
+                          (kKeySplits * spec.heads * spec.head_size * kFp32 / layout.tensor);
+  return (std::ssize(sizes) * std::ssize(spec.layers) * kBytesPerLayerOfGraph) + kWorkspaceBytes +
+         (sampling.sequences * per_row) + (2 * own.head_bytes(sampling.sequences));
+}
+
 Purposes MemoryPlan::held(const Stage& stage) const {
   const bool optimizer_is_here = !workload_.offloads_optimizer || device_.is_host();
   const bool has_masters = device_.dtype != at::kFloat || workload_.offloads_optimizer;
   return {{"runtime", device_.runtime_bytes},
+          {"collective buffers",
+           (communicators() + std::ssize(stage.gradient_groups)) * device_.communicator_bytes},
           {"weights", stage.weights * element_size_},
           {"reference", workload_.copies_reference ? stage.weights * element_size_ : 0},
           {"master weights", optimizer_is_here && has_masters ? stage.owned * kFp32 : 0},
@@ -150,14 +186,17 @@ Purposes MemoryPlan::sampling(const Workload::Sampling& sampling) const {
   const int64_t gathered = device_.decodes_in_place ? 0 : sampling.answers_per_prompt;
   const int64_t attention_layers = std::max<int64_t>(1, spec.layers_with(Mixer::kAttention));
   const int64_t pool = sampling.pool_tokens * own.kv_bytes_per_token();
-  // A step holds three copies of one layer's states.
-  const int64_t states = sampling.sequences * own.state_bytes_per_sequence();
+  const int64_t spare_blocks =
+      KvCache::spare_blocks(device_.kv_block_tokens) * device_.kv_block_tokens * own.kv_bytes_per_token();
+  // A prefill, or a step without its kernel, holds three copies of one layer's states.
+  const int64_t states = (sampling.sequences + KvCache::kSpareSlots) * own.state_bytes_per_sequence();
   return {
       {"resharded weights", copy_bytes(sampling.layout)},
-      {"KV pool", pool + (pool / attention_layers * gathered)},
+      {"KV pool", pool + spare_blocks + (pool / attention_layers * gathered)},
       {"recurrent states", states + (3 * states / std::max<int64_t>(1, spec.layers_with(Mixer::kDeltaNet)))},
       {"prefill and logits", (sampling.prefill_tokens * most_working_bytes(own, spec.layers)) +
-                                 (2 * own.head_bytes(sampling.sequences))}};
+                                 (2 * own.head_bytes(sampling.sequences))},
+      {"graphs", graph_bytes(sampling)}};
 }
 
 MemoryPlan::Usage MemoryPlan::usage() const {

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <set>
+
+#include "base/numbers.h"
 #include "commands/support/workload.h"
 #include "device/profile.h"
 #include "model/footprint.h"
@@ -54,11 +57,14 @@ class MemoryPlan {
     int64_t summed_shards = 0;
     int64_t largest_summed_shard = 0;
     std::vector<LayerSpec> layers;
+    std::set<Shape> gradient_groups;  // the ranks that sum a gradient with its first
   };
 
   std::vector<Stage> stages_under(const Layout& layout) const;
   Footprint footprint(const Layout& layout) const;
   int64_t copy_bytes(const Layout& layout) const;
+  int64_t communicators() const;
+  int64_t graph_bytes(const Workload::Sampling& sampling) const;
   Purposes held(const Stage& stage) const;
   Purposes passes(size_t stage, int64_t tokens) const;
   Purposes sampling(const Workload::Sampling& sampling) const;

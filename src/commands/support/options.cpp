@@ -95,6 +95,8 @@ void Options::apply_config(const fs::path& path, Host& host) {
   if (!config.is_object()) refuse("{} is not a mapping; write one `option: value` a line", path.string());
   if (member(config, kConfigVersionKey) > kConfigVersion)
     refuse("{} was written by a newer release; upgrade Onefold", path.string());
+  // Runs have saved this option, which is gone.
+  if (config.contains(kConfigVersionKey)) config.erase("experimental_kernels");
   config.erase(kConfigVersionKey);
   std::vector<Flag> flags;
   for (const auto& [name, value] : config.items()) {

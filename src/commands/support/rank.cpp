@@ -7,7 +7,8 @@
 #include "base/hash.h"
 #include "base/log.h"
 #include "base/stop_signal.h"
-#include "checks/probe.h"
+#include "commands/support/qualification.h"
+#include "device/kernel_slots.h"
 
 namespace onefold {
 namespace {
@@ -65,21 +66,36 @@ void check_same_files(const World& world, const ModelSource& source) {
   world.barrier();
 }
 
-// The CPU's kernels are our own, and the tests check them.
-void probe_accelerator(const World& world, const DeviceOptions& settings, const ModelSpec& spec) {
+// The CPU's kernels are our own, and the tests check them. What fails on one rank is off on all, since they
+// replay their collectives together.
+void qualify_accelerator(const World& world, const DeviceOptions& settings, const ModelSpec& spec,
+                         Host& host) {
   if (backend().profile().is_host()) return;
+  const Kernels offered = backend().kernels();
+  Verdicts failures = qualify(offered, {settings.request(spec)}, host);
+  std::erase_if(failures, [](const auto& verdict) { return verdict.second.passed(); });
+  failures = world.to_leader(std::move(failures));
+  failures = world.from_leader([&] { return std::move(failures); });
+  backend().set_kernels(without(offered, failed_among(failures)));
+
+  std::set<std::string> seen;
   std::vector<std::string> problems;
-  for (const Check& check : probe_kernels(Kernels(backend().kernels()), kernel_sizes(spec, settings.samples),
-                                          /*thorough=*/false)) {
-    if (!check.passed())
-      problems.push_back(formatted("the fused kernel for {} {}", check.name, check.outcome()));
+  for (const auto& [id, check] : failures) {
+    if (!seen.insert(id).second) continue;
+    const std::string problem = formatted("the fused kernel for {} {}", check.name, check.outcome());
+    if (check.is_excused) {
+      note("kernel   {} is refused by this release, and another runs; onefold doctor has the reason",
+           check.name);
+    } else if (settings.requires_fused_kernels) {
+      problems.push_back(problem);
+    } else {
+      warn("{}; its slower reference runs instead{}", problem, id == "decode" ? ", and no graph" : "");
+    }
   }
-  if (settings.requires_fused_kernels && !problems.empty())
+  if (!problems.empty()) {
     refuse("{}; run onefold doctor, or drop --require-fused-kernels to use the reference",
            joined(problems, ", and "));
-  problems = world.to_leader(std::move(problems));
-  for (const std::string& problem : std::set(problems.begin(), problems.end()))
-    warn("{}; its slower reference runs instead", problem);
+  }
 }
 
 }  // namespace
@@ -89,6 +105,7 @@ Rank::Rank(DeviceOptions& settings, const ModelSpec& spec, const Options& option
       world_(connect(host)),
       device_(backend().profile()) {
   settings.dtype = dtype_name(backend().dtype());
+  backend().set_kernels(without(backend().kernels(), settings.disabled_kernels));
   if (world_.size() > 1) check_same_options(world_, options);
   device_.memory = -world_.max(-device_.memory);
   device_.runtime_bytes = world_.max(device_.runtime_bytes);
@@ -99,9 +116,10 @@ Rank::Rank(DeviceOptions& settings, const ModelSource& source, const Options& op
     : Rank(settings, source.spec(), options, host) {
   if (world_.size() > 1) check_same_files(world_, source);
   note("device   {}, {}", backend().description(), settings.dtype);
-  probe_accelerator(world_, settings, source.spec());
+  qualify_accelerator(world_, settings, source.spec(), host);
   device_.decodes_in_place = !world_.any(!backend().kernels().paged_decode);
-  note("kernels  {}", backend().kernel_summary());
+  device_.replays_graphs = static_cast<bool>(backend().kernels().graphs);
+  note("kernels  {}", summary_of(backend().kernels()));
 }
 
 }  // namespace onefold

@@ -15,10 +15,10 @@ struct LaunchRequested : std::runtime_error {
 class Rank {
  public:
   // `settings` are settled, but for `dtype`. Throws LaunchRequested, or refuses ranks whose options or
-  // model files differ. Probes an accelerator's kernels.
+  // model files differ. Qualifies an accelerator's kernels.
   Rank(DeviceOptions& settings, const ModelSource& source, const Options& options, Host& host);
 
-  // For a command that loads no model, and probes the kernels itself.
+  // For a command that loads no model, and qualifies the kernels itself.
   Rank(DeviceOptions& settings, const ModelSpec& spec, const Options& options, Host& host);
 
   const World& world() const { return world_; }

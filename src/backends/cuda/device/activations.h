@@ -2,7 +2,7 @@
 
 // A block a token.
 
-#include "backends/cuda/device/block.h"
+#include "backends/cuda/device/values.h"
 
 namespace onefold::cuda {
 
@@ -13,8 +13,7 @@ struct SwiGlu {
   ONEFOLD_DEVICE void operator()(const BlockPlace& block) const {
     const T* x = gate_and_up + (2 * block.index * width);
     for (int64_t i = block.thread; i < width; i += block.threads) {
-      const float gate = load(x[i]);
-      store(output[(block.index * width) + i], gate / (1 + expf(-gate)) * load(x[width + i]));
+      store(output[(block.index * width) + i], silu(load(x[i])) * load(x[width + i]));
     }
   }
 

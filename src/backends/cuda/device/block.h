@@ -1,71 +1,83 @@
 #pragma once
 
-// A kernel is a struct of its arguments, called by every thread of a block. It may use the block's place, its
-// shared memory and its sync(), and nothing else of CUDA. So the tests can run the same code on CPU threads.
+// A kernel is a struct of its arguments, which every thread of a block calls with a block object. It uses
+// nothing else of CUDA, so the tests can run the same code on the CPU. Beside BlockPlace, that object has:
+//
+//   sync(), sync_warp()     barriers, which every thread of the block or the warp must reach
+//   shuffle(bits, lane)     that lane's bits; the whole warp takes part
+//   mma(sums, a, b0, b1)    mma.sync m16n8k16 in bf16, with PTX's fragments
+//   read(p), write(p, x)    one access of up to 16 bytes, which must be aligned to its size
+//   stream(p)               the same read, of bytes that no kernel is writing and that are wanted once
+//   add(p, x)               an atomic addition of uint32_t in shared memory; returns the old value
+//
+// A kernel states its kThreads, and may state a struct Shared, which is then its shared memory.
 
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
-#include <cstring>
 
 #ifdef __CUDACC__
 #define ONEFOLD_DEVICE __device__ __forceinline__
+// An array stays in registers only if every index is a constant.
+#define ONEFOLD_UNROLL _Pragma("unroll")
 #else
 #define ONEFOLD_DEVICE inline
+#define ONEFOLD_UNROLL
 #endif
 
 namespace onefold::cuda {
 
+constexpr int kLanes = 32;
+// What every card gives a block without being asked for more.
+constexpr int64_t kMostSharedBytes = int64_t{48} << 10U;
+
 struct BlockPlace {
+  ONEFOLD_DEVICE int lane() const { return thread & (kLanes - 1); }
+  ONEFOLD_DEVICE int warp() const { return thread >> 5; }
+  ONEFOLD_DEVICE int warps() const { return threads / kLanes; }
+  // Counted through the grid.
+  ONEFOLD_DEVICE int grid_warp() const { return (static_cast<int>(index) * warps()) + warp(); }
+
   int64_t index;
   int thread;
-  int threads;  // a power of two, and at most the kernel's kThreads
-  float* shared;
+  int threads;
+  void* shared;
 };
 
-struct Bf16 {
-  uint16_t bits;
-};
-
-ONEFOLD_DEVICE float load(float value) { return value; }
-ONEFOLD_DEVICE float load(Bf16 value) {
-  const uint32_t bits = static_cast<uint32_t>(value.bits) << 16U;
-  float wide = 0;
-  memcpy(&wide, &bits, sizeof(wide));
-  return wide;
+template <typename Shared>
+ONEFOLD_DEVICE Shared& shared_as(const BlockPlace& block) {
+  return *static_cast<Shared*>(block.shared);
 }
 
-ONEFOLD_DEVICE void store(float& place, float value) { place = value; }
-// To the nearest, and to even at a tie.
-ONEFOLD_DEVICE void store(Bf16& place, float value) {
-  uint32_t bits = 0;
-  memcpy(&bits, &value, sizeof(bits));
-  const bool is_nan = (bits & 0x7FFFFFFFU) > 0x7F800000U;
-  place.bits = static_cast<uint16_t>(is_nan ? 0x7FC0U : (bits + 0x7FFFU + ((bits >> 16U) & 1U)) >> 16U);
-}
-
-// Of every thread's value, for every thread, in a fixed order. Takes a float of shared memory a thread.
-template <typename Block, typename Combine>
-ONEFOLD_DEVICE float reduce(const Block& block, float value, Combine combine) {
-  block.shared[block.thread] = value;
-  for (int half = block.threads / 2; half > 0; half /= 2) {
-    block.sync();
-    if (block.thread < half)
-      block.shared[block.thread] = combine(block.shared[block.thread], block.shared[block.thread + half]);
+template <typename Kernel>
+constexpr int64_t shared_bytes_of() {
+  if constexpr (requires { typename Kernel::Shared; }) {
+    static_assert(sizeof(typename Kernel::Shared) <= kMostSharedBytes);
+    return sizeof(typename Kernel::Shared);
+  } else {
+    return 0;
   }
-  block.sync();
-  const float result = block.shared[0];
-  block.sync();
-  return result;
 }
 
-template <typename Block>
-ONEFOLD_DEVICE float sum_over(const Block& block, float value) {
-  return reduce(block, value, [](float a, float b) { return a + b; });
+// std::array, std::min and std::max are host code.
+template <typename T, int kCount>
+struct Array {
+  ONEFOLD_DEVICE T& operator[](int i) { return items[i]; }
+  ONEFOLD_DEVICE const T& operator[](int i) const { return items[i]; }
+
+  T items[kCount];  // NOLINT(modernize-avoid-c-arrays)
+};
+
+template <typename T>
+ONEFOLD_DEVICE T lesser(T a, T b) {
+  return b < a ? b : a;
 }
 
-template <typename Block>
-ONEFOLD_DEVICE float max_over(const Block& block, float value) {
-  return reduce(block, value, [](float a, float b) { return fmaxf(a, b); });
+template <typename T>
+ONEFOLD_DEVICE T greater(T a, T b) {
+  return a < b ? b : a;
 }
+
+ONEFOLD_DEVICE int parts_of(int whole, int part) { return (whole + part - 1) / part; }
 
 }  // namespace onefold::cuda

@@ -2,8 +2,7 @@
 
 // A block a row of logits.
 
-#include "backends/cuda/device/block.h"
-#include "ops/noise_hash.h"
+#include "backends/cuda/device/reduce.h"
 
 namespace onefold::cuda {
 
@@ -24,7 +23,7 @@ struct RowSoftmax {
   ONEFOLD_DEVICE RowSoftmax(const Block& block, const LogitRows<T>& rows) {
     for (int64_t word = block.thread; word < rows.words; word += block.threads)
       largest = fmaxf(largest, rows.at(block.index, word));
-    largest = max_over(block, largest);
+    largest = over_block(block, largest, Max{});
     float total = 0;
     float weighted = 0;
     for (int64_t word = block.thread; word < rows.words; word += block.threads) {
@@ -33,9 +32,9 @@ struct RowSoftmax {
       total += weight;
       if (weight != 0) weighted += weight * shifted;
     }
-    total = sum_over(block, total);
+    total = over_block(block, total, Sum{});
     log_total = logf(total);
-    entropy = log_total - (sum_over(block, weighted) / total);
+    entropy = log_total - (over_block(block, weighted, Sum{}) / total);
   }
 
   ONEFOLD_DEVICE float logprob(float logit) const { return logit - largest - log_total; }
@@ -48,9 +47,9 @@ struct RowSoftmax {
 template <typename T>
 struct TokenScores {
   static constexpr int kThreads = 1024;
+  using Shared = WarpResults;
 
-  template <typename Block>
-  ONEFOLD_DEVICE void operator()(const Block& block) const {
+  ONEFOLD_DEVICE void operator()(const auto& block) const {
     const RowSoftmax softmax(block, rows);
     if (block.thread != 0) return;
     logprobs[block.index] = softmax.logprob(rows.at(block.index, targets[block.index]));
@@ -86,42 +85,6 @@ struct LogitsGradient {
   const float* gradients;
   T* result;
   int64_t count;
-};
-
-// Gumbel-max, on the noise that every device draws.
-template <typename T>
-struct Draw {
-  static constexpr int kThreads = 1024;
-
-  template <typename Block>
-  ONEFOLD_DEVICE void operator()(const Block& block) const {
-    const RowSoftmax softmax(block, rows);
-    const auto key = static_cast<uint32_t>(keys[block.index]);
-    float best = -INFINITY;
-    int64_t own = 0;
-    for (int64_t word = block.thread; word < rows.words; word += block.threads) {
-      const auto noise = static_cast<float>(ops::keyed_noise(key, static_cast<uint32_t>(word)));
-      const float uniform =
-          fminf((noise + 0.5F) / static_cast<float>(ops::kNoiseRange), ops::kLargestUniform);
-      const float score = softmax.logprob(rows.at(block.index, word)) - logf(-log1pf(-uniform));
-      if (score > best) {
-        best = score;
-        own = word;
-      }
-    }
-    // Of equal scores the first word wins. A float holds any word's number exactly.
-    const bool is_best = max_over(block, best) == best;
-    const auto winner =
-        static_cast<int64_t>(-max_over(block, is_best ? -static_cast<float>(own) : -INFINITY));
-    if (block.thread != 0) return;
-    tokens[block.index] = winner;
-    logprobs[block.index] = softmax.logprob(rows.at(block.index, winner));
-  }
-
-  LogitRows<T> rows;
-  const int32_t* keys;
-  int64_t* tokens;
-  float* logprobs;
 };
 
 }  // namespace onefold::cuda

@@ -1,0 +1,33 @@
+#include "backends/cuda/own_kernels.h"
+
+#include <atomic>
+
+#include "backends/cuda/arguments.h"
+
+namespace onefold::cuda {
+namespace {
+
+// The table holds plain functions, so it cannot carry this.
+std::atomic<Launcher> launcher_of_process = nullptr;
+
+}  // namespace
+
+Launcher chosen_launcher() { return launcher_of_process; }
+
+Kernels with_own_kernels(Kernels kernels) {
+  if (card_launcher() == nullptr) return kernels;
+  return with_own_kernels(std::move(kernels), card_launcher());
+}
+
+Kernels with_own_kernels(Kernels kernels, Launcher launcher) {
+  launcher_of_process = launcher;
+  add_training_kernels(kernels);
+  add_norm_kernels(kernels);
+  add_attention_kernels(kernels);
+  add_recurrent_kernels(kernels);
+  add_expert_kernels(kernels);
+  add_draw_kernel(kernels);
+  return kernels;
+}
+
+}  // namespace onefold::cuda

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "base/numbers.h"
+
+namespace onefold {
+
+// The launches of some work, recorded with their addresses and host-side arguments.
+class Graph {
+ public:
+  Graph() = default;
+  virtual ~Graph() = default;
+  Graph(const Graph&) = delete;
+  Graph& operator=(const Graph&) = delete;
+
+  // Does not wait. `host_lengths` replace those of PagedRows, where a vendor's attention takes them.
+  virtual void replay(const Shape& host_lengths) = 0;
+};
+
+// Memory for the tensors that graphs make. They share it, so a result must be copied out within its graph.
+class GraphPool {
+ public:
+  GraphPool() = default;
+  virtual ~GraphPool() = default;
+  GraphPool(const GraphPool&) = delete;
+  GraphPool& operator=(const GraphPool&) = delete;
+
+  // Computes nothing. The work has run before, so that every library has set itself up.
+  virtual std::unique_ptr<Graph> capture(const std::function<void()>& work) = 0;
+};
+
+// The vendors' graphs have a C++ interface only behind their toolkits' headers, so the host supplies them,
+// for the calling thread and while this lives.
+class HostGraphsScope {
+ public:
+  using Source = std::function<std::unique_ptr<GraphPool>(const std::string& device)>;
+
+  explicit HostGraphsScope(Source source);
+  ~HostGraphsScope();
+  HostGraphsScope(const HostGraphsScope&) = delete;
+  HostGraphsScope& operator=(const HostGraphsScope&) = delete;
+
+ private:
+  Source outer_;
+};
+
+bool host_has_graphs();
+// On the active backend's device.
+std::unique_ptr<GraphPool> host_graph_pool();
+
+}  // namespace onefold

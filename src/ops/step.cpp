@@ -1,0 +1,122 @@
+#include "ops/step.h"
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/silu.h>
+#include <ATen/ops/stack.h>
+
+#include "device/backend.h"
+#include "ops/attention.h"
+#include "ops/delta_rule.h"
+#include "ops/rms_norm.h"
+#include "ops/router.h"
+#include "ops/swiglu.h"
+
+namespace onefold::ops {
+namespace {
+
+template <typename Signature>
+Signature* kernel_or(Kernel<Signature> Kernels::* member, Signature* reference) {
+  const Kernel<Signature>& kernel = backend().kernels().*member;
+  return kernel ? kernel.run : reference;
+}
+
+void put_rows(const Tensor& pool, const Tensor& slots, const Tensor& rows) {
+  pool.index_copy_(0, slots.to(at::kLong), rows);
+}
+
+}  // namespace
+
+Tensors add_norm(const Tensor& residual, const Tensor& branch, const NormWeight& norm) {
+  return kernel_or(&Kernels::add_norm, add_norm_reference)(residual, branch, norm);
+}
+
+Tensors add_norm_reference(const Tensor& residual, const Tensor& branch, const NormWeight& norm) {
+  const Tensor sum = residual + branch;
+  return {sum, rms_norm(sum, norm)};
+}
+
+Tensor gated_norm(const Tensor& input, const Tensor& gate, const Tensor& weight, double epsilon) {
+  return kernel_or(&Kernels::gated_norm, gated_rms_norm_reference)(input, gate, weight, epsilon);
+}
+
+Tensor store_keys(const AttentionInputs& inputs, const KvPages& pages, const Tensor& slots) {
+  return kernel_or(&Kernels::store_keys, store_keys_reference)(inputs, pages, slots);
+}
+
+Tensor store_keys_reference(const AttentionInputs& inputs, const KvPages& pages, const Tensor& slots) {
+  const AttentionHeads heads = rotated_heads(inputs);
+  put_rows(pages.keys.flatten(0, 1), slots, heads.key);
+  put_rows(pages.values.flatten(0, 1), slots, heads.value);
+  return heads.query;
+}
+
+Tensor conv_step(const Tensor& input, const Tensor& weight, const Tensor& windows, const Tensor& slots) {
+  return kernel_or(&Kernels::conv_step, conv_step_reference)(input, weight, windows, slots);
+}
+
+Tensor conv_step_reference(const Tensor& input, const Tensor& weight, const Tensor& windows,
+                           const Tensor& slots) {
+  const Tensor taps = at::cat({windows.index_select(0, slots), input.unsqueeze(1)}, 1);
+  put_rows(windows, slots, taps.slice(1, 1));
+  return at::silu((taps * weight.squeeze(1).t().to(at::kFloat)).sum(1)).to(input.scalar_type());
+}
+
+Tensor delta_step(const DeltaProjections& inputs, const Tensor& states, const Tensor& scales,
+                  const Tensor& slots) {
+  const Kernels& kernels = backend().kernels();
+  if (!kernels.delta_step && kernels.scaled_delta_step)
+    return kernels.scaled_delta_step.run(inputs, states, scales, slots);
+  return kernel_or(&Kernels::delta_step, delta_step_reference)(inputs, states, slots);
+}
+
+// With S' = decay S + u k^T, the output S' q needs only S q, so one product reads the state for both vectors.
+Tensor delta_step_reference(const DeltaProjections& inputs, const Tensor& states, const Tensor& slots) {
+  const DeltaInputs x = activated(inputs);
+  const int64_t key_heads = x.key.size(1);
+  const auto by_key_head = [&](const Tensor& tensor) { return tensor.unflatten(1, {key_heads, -1}); };
+  // [rows, key heads, key size, 2]
+  Tensor vectors = at::stack({x.key, x.query}, 3).to(at::kFloat);
+  vectors = vectors * vectors.square().sum(2, /*keepdim=*/true).add_(kUnitLengthEpsilon).rsqrt_();
+  const Tensor key = vectors.select(3, 0).unsqueeze(2);
+  const Tensor overlap = (key * vectors.select(3, 1).unsqueeze(2)).sum(3, /*keepdim=*/true);
+
+  const Tensor own = states.index_select(0, slots).mul_(x.log_decay.exp().unsqueeze(2).unsqueeze(3));
+  // Each [rows, key heads, heads sharing one, value size]
+  const Tensors recalled =
+      by_key_head(own).flatten(2, 3).matmul(vectors).unflatten(2, {-1, own.size(2)}).unbind(4);
+  const Tensor correction = (by_key_head(x.value) - recalled[0]).mul_(by_key_head(x.beta).unsqueeze(3));
+  by_key_head(own).addcmul_(correction.unsqueeze(4), key.unsqueeze(3));
+  put_rows(states, slots, own);
+  const Tensor read =
+      recalled[1].addcmul(correction, overlap).div_(std::sqrt(static_cast<double>(own.size(3))));
+  return read.flatten(1, 2).to(x.value.scalar_type()).contiguous();
+}
+
+ExpertChoice choose_experts(const Tensor& input, const Tensor& router, int64_t per_token, bool normalizes) {
+  return kernel_or(&Kernels::choose_experts, choose_experts_reference)(input, router, per_token, normalizes);
+}
+
+ExpertChoice choose_experts_reference(const Tensor& input, const Tensor& router, int64_t per_token,
+                                      bool normalizes) {
+  const auto [probabilities, ranking] =
+      router_logits(input, {router}).softmax(1).sort(/*stable=*/true, 1, /*descending=*/true);
+  const Tensor weights = probabilities.narrow(1, 0, per_token).contiguous();
+  return {ranking.narrow(1, 0, per_token).to(at::kInt).contiguous(),
+          normalizes ? weights / weights.sum(1, /*keepdim=*/true) : weights};
+}
+
+Tensor run_experts(const Tensor& input, const ExpertChoice& choice, const ExpertRange& range) {
+  return kernel_or(&Kernels::run_experts, run_experts_reference)(input, choice, range);
+}
+
+Tensor run_experts_reference(const Tensor& input, const ExpertChoice& choice, const ExpertRange& range) {
+  const Tensor own = at::arange(range.first, range.first + range.count(), choice.experts.options());
+  // [experts, rows, 1]
+  const Tensor weights = ((choice.experts == own.view({-1, 1, 1})) * choice.weights).sum(2, /*keepdim=*/true);
+  const Tensor widened = input.expand({range.count(), -1, -1}).bmm(range.gate_and_up.mT());
+  const Tensor activations = swiglu(widened.flatten(0, 1)).unflatten(0, {range.count(), -1});
+  return (activations.bmm(range.down.mT()) * weights).sum(0).to(input.scalar_type());
+}
+
+}  // namespace onefold::ops

@@ -1,0 +1,133 @@
+"""Whole jobs on a stand-in, against the CPU. No command here names the device."""
+
+import json
+
+import torch
+from safetensors.torch import load_file
+
+import onefold
+from helpers import as_arguments, assert_same_samples, assert_same_training, metrics_of
+from onefold.recipes import arithmetic, quickstart
+
+MOE = "qwen3_5_moe_text"
+TENSOR, PIPELINE, EXPERTS = (f"{axis}_model_parallel_size" for axis in ("tensor", "pipeline", "expert"))
+# A large epsilon, or Adam would turn the rounding noise in a near-zero gradient into a whole step.
+EXACT = {"dtype": "float32", "lr": 3e-3, "adam_eps": 1e-4, "lr_decay_style": "constant"}
+ASYNC = {"fully_async": True, "max_staleness": 0}
+
+_35B = {TENSOR: 2, EXPERTS: 4, "optimizer_cpu_offload": True, "recompute_granularity": "full"}
+# Of the recipes for Qwen3.5-35B-A3B, at half their widths: cards, and layout.
+TWINS = {
+    "async": (6, _35B | ASYNC | {"rollout_num_gpus": 2, "rollout_num_gpus_per_engine": 2}),
+    "colocated": (4, _35B | {"rollout_num_gpus_per_engine": 4}),
+}
+
+_made = {}  # on the CPU, once for all the stand-ins
+
+
+def run_on(stand_in, command, options, status=0, **settings):
+    return stand_in.run(as_arguments(command, **options), status, trace="calls", **settings)
+
+
+def events_of(stand_in, kind):
+    """Of all the ranks of its last run."""
+    return [event for events in stand_in.traces().values() for event in events if event.kind == kind]
+
+
+def kernels_of(report):
+    """Start-up's list, by op."""
+    line = next(line for line in report.splitlines() if line.startswith("kernels "))
+    return dict(entry.split(": ", 1) for entry in line.removeprefix("kernels").strip().split(", "))
+
+
+def assert_nothing_fell_back(stand_in, report):
+    assert f"device   {stand_in.device} (" in report, report
+    assert "warning: the fused kernel" not in report, report
+    assert "stand-in:" not in report, report
+    fallbacks = {(event.name, event.detail) for event in events_of(stand_in, "fallback")}
+    assert not fallbacks, fallbacks
+
+
+def assert_graphs_replayed(stand_in, ranks):
+    """On that many ranks."""
+    replays = [
+        [event[:2] for event in events].count(("graph", "replay")) for events in stand_in.traces().values()
+    ]
+    assert sum(count > 0 for count in replays) == ranks, replays
+
+
+def first_moments_of(run):
+    """Whole tensors, which are sums of each step's gradient."""
+    folder = max((run / "checkpoints").glob("step-*"))
+    files = {path.name: load_file(path) for path in folder.glob("*.safetensors")}
+    moments = {}
+    for name, tensor in json.loads((folder / "manifest.json").read_text())["tensors"].items():
+        if name.startswith("first_moment/"):
+            moments[name] = torch.full(tensor["shape"], torch.nan)
+            for piece in tensor["pieces"]:
+                axes = [torch.cat([start + torch.arange(n) for start, n in axis]) for axis in piece["region"]]
+                moments[name][torch.meshgrid(*axes, indexing="ij")] = files[piece["file"]][name]
+    return moments
+
+
+def assert_same_gradients(run, expected):
+    assert_same_training(run, expected)
+    ours, theirs = first_moments_of(run), first_moments_of(expected)
+    assert ours.keys() == theirs.keys()
+    for name, moment in theirs.items():
+        assert (ours[name] - moment).norm() <= 1e-4 * moment.norm() + 1e-8, name
+
+
+def assert_sampler_is_near_trainer(run):
+    for step in metrics_of(run):
+        assert step["train/train_rollout_logprob_abs_diff"] < 0.05, step
+
+
+def _run_twin(stand_in, name, options, settings):
+    cards, layout = TWINS[name]
+    report = run_on(stand_in, "grpo", options | layout, cards=cards, **settings).stderr
+    assert_nothing_fell_back(stand_in, report)
+    assert_graphs_replayed(stand_in, layout.get("rollout_num_gpus", cards))
+    return report
+
+
+def check_twin_in_fp32(stand_in, name, options, **settings):
+    """It gives the CPU's samples and gradients. `options` are grpo_options with the MoE."""
+    options = options | EXACT | {"rollout_max_response_len": 5}
+    if "twin" not in _made:
+        folder = options["output_dir"].with_name("cpu")
+        onefold.grpo(**options | {"output_dir": folder})
+        _made["twin"] = folder
+    report = _run_twin(stand_in, name, options, settings)
+    assert_same_samples(options["output_dir"], _made["twin"], options["num_rollout"])
+    assert_same_gradients(options["output_dir"], _made["twin"])
+    return report
+
+
+def check_twin_by_default(stand_in, name, options, **settings):
+    """In bf16, where only the sampler and the trainer can be compared."""
+    report = _run_twin(stand_in, name, options, settings)
+    assert "), bfloat16" in report, report
+    assert_sampler_is_near_trainer(options["output_dir"])
+    return report
+
+
+def check_quickstart_grpo(stand_in, folder, **settings):
+    """Three rounds of the offline recipe's last stage, from the model that its SFT gives on the CPU."""
+    recipe = quickstart.RECIPES / "tiny"
+    if "quickstart" not in _made:
+        arithmetic.write_data(
+            folder / "data", demonstrations=1500, prompts=60, held_out=1, largest=6, seed=42
+        )
+        quickstart.write_tiny_model(folder / "model", largest=6)
+        data = {"model": folder / "model", "dataset": folder / "data/sft.jsonl", "output_dir": folder / "sft"}
+        tuned = onefold.sft(config=recipe / "sft.yaml", random_init=True, system="", **data)["final"]
+        _made["quickstart"] = {"model": tuned, "prompt_data": folder / "data/grpo.jsonl"}
+    options = _made["quickstart"] | {"config": recipe / "grpo.yaml", "system": "", "num_rollout": 3}
+    report = run_on(stand_in, "grpo", options | {"output_dir": folder / "grpo"}, **settings).stderr
+    assert_nothing_fell_back(stand_in, report)
+    assert_graphs_replayed(stand_in, 1)
+    assert_sampler_is_near_trainer(folder / "grpo")
+    # Wrong answers throughout would pass all of the above.
+    assert all(step["rollout/raw_reward"] > 0.2 for step in metrics_of(folder / "grpo"))
+    return report

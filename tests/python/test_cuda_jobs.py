@@ -1,0 +1,55 @@
+"""Whole jobs on the CUDA stand-in, where our own kernels run in the emulator, against the CPU."""
+
+import pytest
+
+import onefold
+from helpers import assert_same_samples
+from jobs_on_devices import (
+    EXACT,
+    MOE,
+    TWINS,
+    assert_graphs_replayed,
+    assert_nothing_fell_back,
+    assert_same_gradients,
+    check_quickstart_grpo,
+    check_twin_by_default,
+    check_twin_in_fp32,
+    events_of,
+    run_on,
+)
+
+OF_EVERY_STEP = {"AddNorm", "StoreKeys", "MergeSplits", "Draw"}
+OF_THE_HYBRID = OF_EVERY_STEP | {"ConvStep", "DeltaStep", "GatedNorm", "ChooseExperts", "ExpertsDown"}
+
+
+def own_kernels_of(cuda):
+    names = (event.name for event in events_of(cuda, "kernel"))
+    return {name.split("_")[1] for name in names if name.startswith("onefold_")}
+
+
+@pytest.mark.parametrize("twin", TWINS)
+def test_the_35b_jobs_twin_gives_the_cpus_samples_and_gradients(cuda, model_of, grpo_options, twin):
+    check_twin_in_fp32(cuda, twin, grpo_options | {"model": model_of(MOE)})
+    assert own_kernels_of(cuda) >= OF_THE_HYBRID
+
+
+@pytest.mark.parametrize("twin", TWINS)
+def test_the_35b_jobs_twin_runs_in_bf16_by_default(cuda, model_of, grpo_options, twin):
+    check_twin_by_default(cuda, twin, grpo_options | {"model": model_of(MOE)})
+    assert own_kernels_of(cuda) >= OF_THE_HYBRID
+
+
+def test_graphs_follow_an_adapter_with_top_p(cuda, grpo_options, tmp_path):
+    # At temperature 1 a random model is so flat that rounding can move a word across the cut-off.
+    sampling = {"rollout_top_p": 0.9, "rollout_temperature": 0.5, "rollout_max_response_len": 6}
+    options = grpo_options | EXACT | sampling | {"train_type": "lora"}
+    onefold.grpo(**options | {"output_dir": tmp_path / "cpu"})
+    assert_nothing_fell_back(cuda, run_on(cuda, "grpo", options).stderr)
+    assert_graphs_replayed(cuda, 1)
+    assert own_kernels_of(cuda) >= OF_EVERY_STEP
+    assert_same_samples(tmp_path / "run", tmp_path / "cpu", 2)
+    assert_same_gradients(tmp_path / "run", tmp_path / "cpu")
+
+
+def test_the_offline_quickstarts_grpo(cuda, tmp_path):
+    check_quickstart_grpo(cuda, tmp_path)

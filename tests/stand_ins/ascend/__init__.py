@@ -1,0 +1,1 @@
+"""The real torch-npu wheel, over a CANN and an HCCL that compute nothing."""

@@ -1,0 +1,1 @@
+"""The real CUDA build of torch, on a machine without a GPU."""

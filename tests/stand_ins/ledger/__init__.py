@@ -1,0 +1,1 @@
+"""What a decode step asks of an accelerator, counted on the stand-ins."""
