@@ -1,6 +1,7 @@
 #include "ops/collectives.h"
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/zeros.h>
 
 #include "ops/autograd.h"
 #include "ops/rows.h"
@@ -43,16 +44,17 @@ Tensor sum_and_scatter_tokens(const Tensor& partial, const TokenSplit& split) {
   return with_adjoint(partial, split, sum_and_scatter, gather);
 }
 
-EngineRows::EngineRows(const Group& engine, int64_t tensor_ranks, at::Device device)
+EngineRows::EngineRows(const Group& engine, int64_t tensor_ranks, const at::TensorOptions& options)
     : engine_(engine), replicas_(engine.size() / tensor_ranks), replica_(engine.rank() / tensor_ranks) {
   if (replicas_ == 1) return;
-  is_own_ = (at::arange(replicas_) == replica_).view({-1, 1, 1}).to(device);
+  is_own_ = (at::arange(replicas_) == replica_).view({-1, 1, 1}).to(options.device());
+  zero_ = at::zeros({1}, options);
 }
 
 Tensor EngineRows::own(const Tensor& all) const { return all.chunk(replicas_)[replica_]; }
 
 Tensor EngineRows::sum_of_own(const Tensor& partial) const {
-  return engine_.sum(replicas_ == 1 ? partial : (partial * is_own_).flatten(0, 1));
+  return engine_.sum(replicas_ == 1 ? partial : partial.where(is_own_, zero_).flatten(0, 1));
 }
 
 Tensor exchange_rows(const Tensor& rows, const Group& group, const Shape& sent, const Shape& received) {

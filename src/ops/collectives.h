@@ -24,7 +24,7 @@ Tensor sum_and_scatter_tokens(const Tensor& partial, const TokenSplit& split);
 // So each runs its own experts on them, and a branch ends in one sum. None of this is differentiable.
 class EngineRows {
  public:
-  EngineRows(const Group& engine, int64_t tensor_ranks, at::Device device);
+  EngineRows(const Group& engine, int64_t tensor_ranks, const at::TensorOptions& options);
 
   const Group& ranks() const { return engine_; }
   // [all rows, ...] -> a view of this tensor group's.
@@ -37,6 +37,7 @@ class EngineRows {
   int64_t replicas_;
   int64_t replica_;
   Tensor is_own_;  // [replicas, 1, 1]
+  Tensor zero_;
 };
 
 // Group::all_to_all, with a gradient.

@@ -8,6 +8,8 @@
 #include "device/backend.h"
 #include "ops/attention.h"
 #include "ops/delta_rule.h"
+#include "ops/expert_dispatch.h"
+#include "ops/grouped_linear.h"
 #include "ops/rms_norm.h"
 #include "ops/router.h"
 #include "ops/swiglu.h"
@@ -23,6 +25,17 @@ Signature* kernel_or(Kernel<Signature> Kernels::* member, Signature* reference) 
 
 void put_rows(const Tensor& pool, const Tensor& slots, const Tensor& rows) {
   pool.index_copy_(0, slots.to(at::kLong), rows);
+}
+
+// As training does it. A choice outside the range goes to the nearest expert within it, and weighs nothing.
+Tensor run_experts_by_groups(const Tensor& input, const ExpertChoice& choice, const ExpertRange& range) {
+  const Tensor wanted = choice.experts - range.first;
+  const Tensor own = wanted.clamp(0, range.count() - 1);
+  const ExpertDispatch dispatch(own.to(at::kLong), range.count(), Group());
+  const Tensor activations =
+      swiglu(grouped_linear(dispatch.to_experts(input), {range.gate_and_up}, dispatch.ends()));
+  return dispatch.combine(grouped_linear(activations, {range.down}, dispatch.ends()),
+                          choice.weights.masked_fill(own != wanted, 0));
 }
 
 }  // namespace
@@ -107,7 +120,11 @@ ExpertChoice choose_experts_reference(const Tensor& input, const Tensor& router,
 }
 
 Tensor run_experts(const Tensor& input, const ExpertChoice& choice, const ExpertRange& range) {
-  return kernel_or(&Kernels::run_experts, run_experts_reference)(input, choice, range);
+  const Kernels& kernels = backend().kernels();
+  if (kernels.run_experts) return kernels.run_experts.run(input, choice, range);
+  // Without their own kernel, grouped products wait for the device.
+  const bool may_group = kernels.grouped_product || !kernels.graphs;
+  return (may_group ? run_experts_by_groups : run_experts_reference)(input, choice, range);
 }
 
 Tensor run_experts_reference(const Tensor& input, const ExpertChoice& choice, const ExpertRange& range) {

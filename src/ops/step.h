@@ -1,7 +1,8 @@
 #pragma once
 
 // The ops of a decode step, which has one token a row. They have no gradient, their shapes do not depend on
-// any value, and none waits for the device. `slots` [rows] are distinct, but for rows that pad the step.
+// any value, and none waits for the device while there are graphs. `slots` [rows] are distinct, but for rows
+// that pad the step.
 
 #include "device/step_inputs.h"
 

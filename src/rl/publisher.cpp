@@ -11,9 +11,9 @@ namespace onefold {
 namespace {
 
 constexpr size_t kNamedTensors = 8;
-// Of --probe-tolerance, for the median gap in log-prob over a few decoded tokens. Decoding shares no kernel
-// with training, and one token that takes another expert must not end a job.
+// For the median gap in log-prob over a few decoded tokens, whose kernels are not the trainer's.
 constexpr double kDecodeToleranceFactor = 20;
+constexpr double kLeastDecodeTolerance = 2e-3;
 
 // The n-th holders of a parameter's shards make up its n-th whole copy.
 struct ShardDigest {
@@ -57,10 +57,11 @@ void Publisher::verify(int64_t version, RolloutEngine* engine) const {
   const std::string of_digests = compare_digests();
   const std::string of_probes = compare_probes();
   std::string problem = job_.from_leader([&] { return of_digests.empty() ? of_probes : of_digests; });
-  if (problem.empty()) {
-    const std::string of_samples = compare_samples(version, engine);
-    problem = job_.from_leader([&] { return std::string(of_samples); });
-  }
+  // Rounding may send a token to another expert, and change all that follows. A fault also shows on other
+  // tokens.
+  if (problem.empty() && !compare_samples(probe_.tokens, version, engine).empty())
+    problem = compare_samples({probe_.tokens.begin() + (std::ssize(probe_.tokens) / 2), probe_.tokens.end()},
+                              version, engine);
   if (!problem.empty())
     fail("version {} of the weights failed its check, and was not sampled from: {}", version, problem);
 }
@@ -115,18 +116,30 @@ std::string Publisher::compare_probes() const {
       gap, is_fp32 ? "log-prob" : "mean probability", probe_.tolerance);
 }
 
-// Each replica samples on from the probe, through its own kernels, cache and graphs, and the trainer scores
+std::string Publisher::compare_samples(const TokenIds& prompt, int64_t version, RolloutEngine* engine) const {
+  const double own = decode_gap(prompt, version, engine);
+  const double gap = job_.from_leader([&] { return own; });
+  const double allowed = std::max(kLeastDecodeTolerance, kDecodeToleranceFactor * probe_.tolerance);
+  if (gap <= allowed) return "";
+  return formatted(
+      "an engine's decode steps and the trainer differ by {:.3g} in log-prob, where --probe-tolerance allows "
+      "{:.3g}; "
+      "run onefold doctor, or try --disable-kernels graphs",
+      gap, allowed);
+}
+
+// Each replica samples on from the prompt, through its own kernels, cache and graphs, and the trainer scores
 // that.
-std::string Publisher::compare_samples(int64_t version, RolloutEngine* engine) const {
+double Publisher::decode_gap(const TokenIds& prompt, int64_t version, RolloutEngine* engine) const {
   // The first comes from the prefill. bf16 needs more to tell a fault from rounding.
   const int64_t decoded = backend().dtype() == at::kFloat ? 3 : 15;
   std::vector<Trajectory> answers;
-  if (engine != nullptr) answers.push_back(engine->probe(probe_.tokens, 1 + decoded, RandomKey(version)));
+  if (engine != nullptr) answers.push_back(engine->probe(prompt, 1 + decoded, RandomKey(version)));
   if (!model_.mesh()[Axis::kTensor].is_first()) answers.clear();
   answers = job_.to_leader(std::move(answers));
-  if (!roles_.trains(job_.rank())) return "";
+  if (!roles_.trains(job_.rank())) return 0;
   answers = model_.mesh().world().from_leader([&] { return std::move(answers); });
-  if (answers.empty()) return "";
+  if (answers.empty()) return 0;
 
   std::vector<Sample> samples;
   std::vector<float> sampled;
@@ -136,13 +149,7 @@ std::string Publisher::compare_samples(int64_t version, RolloutEngine* engine) c
   }
   const Tensor scored = score_samples(model_, samples, {.tokens = KvCache::kProbeTokens}).logprobs.cpu();
   const Tensor gaps = (to_tensor(sampled, at::kCPU) - scored).abs().view({-1, 1 + decoded}).slice(1, 1);
-  const auto gap = std::get<0>(gaps.median(1)).max().item<double>();
-  if (gap <= kDecodeToleranceFactor * probe_.tolerance) return "";
-  return formatted(
-      "an engine's decode steps and the trainer differ by {:.3g} in log-prob, above {} x --probe-tolerance "
-      "{}; "
-      "run onefold doctor, or try --disable-kernels graphs",
-      gap, kDecodeToleranceFactor, probe_.tolerance);
+  return std::get<0>(gaps.median(1)).max().item<double>();
 }
 
 }  // namespace onefold

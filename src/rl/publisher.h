@@ -31,7 +31,9 @@ class Publisher {
   // On the leader each says what is wrong, if anything.
   std::string compare_digests() const;
   std::string compare_probes() const;
-  std::string compare_samples(int64_t version, RolloutEngine* engine) const;
+  // This one says so on every rank.
+  std::string compare_samples(const TokenIds& prompt, int64_t version, RolloutEngine* engine) const;
+  double decode_gap(const TokenIds& prompt, int64_t version, RolloutEngine* engine) const;
 
   World job_;
   Roles roles_;

@@ -37,7 +37,7 @@ Runner::Runner(const Decoder& model, const SchedulerLimits& limits, bool records
       cache_(model.spec(), model.mesh().layout().tensor, limits),
       decodes_in_place_(backend().kernels().paged_decode &&
                         limits.block_tokens == backend().profile().kv_block_tokens),
-      engine_rows_(model.mesh()[Axis::kEngine], model.mesh().layout().tensor, backend().device()),
+      engine_rows_(model.mesh()[Axis::kEngine], model.mesh().layout().tensor, backend().options()),
       inputs_(cache_, most_rows_, limits.most_tokens()),
       outputs_(most_rows_, records_routes ? model.spec().choices_per_token() : 0),
       graph_pool_(decodes_in_place_ && backend().kernels().graphs ? backend().kernels().graphs.run()
@@ -116,11 +116,17 @@ PagedLayout Runner::gathered_layout(std::span<Sequence* const> sequences, int64_
   return cache_.paged({{Shape(rows, 1), backend().device()}, {lengths, backend().device()}}, tables);
 }
 
-// A capture that fails leaves the vendor's allocator in a state that no job can go on from.
 void Runner::capture(const StepShape& shape) {
+  // A graph can reuse the memory of larger ones only, so the largest has to come first.
+  if (!graphs_.empty() && shape.rows > graphs_.rbegin()->first.rows) {
+    backend().synchronize();
+    graphs_.clear();
+    graph_pool_ = backend().kernels().graphs.run();
+  }
   try {
     graphs_[shape] = graph_pool_->capture([this, shape] { run_decode(shape, std::nullopt); });
   } catch (const std::exception& error) {
+    // It leaves the vendor's allocator in a state that no job can go on from.
     fail("a decode step of {} could not be captured: {}; pass --disable-kernels graphs",
          counted(shape.rows, "row"), gist_of(error.what()));
   }

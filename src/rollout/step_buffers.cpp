@@ -75,6 +75,8 @@ void StepInputs::upload(std::span<Sequence* const> sequences, int64_t rows) {
     write_row(on_host_[0].data_ptr<int32_t>(), row, pads ? padding_ : *sequences[row]);
     if (!pads) host_lengths_[row] = sequences[row]->length();
   }
+  // Attention over no key at all may be captured as other launches.
+  if (sequences.empty()) host_lengths_[0] = 1;
   const int64_t used = (kFields * field_stride_) + (rows * table_width_);
   on_device_.narrow(0, 0, used).copy_(on_host_[0].narrow(0, 0, used), /*non_blocking=*/true);
 }

@@ -245,6 +245,13 @@ TEST_P(KernelTest, TheProbePassesRightKernelsAndFailsWrongOnes) {
   EXPECT_EQ(failed.size(), 3);
 }
 
+TEST_P(KernelTest, ExpertsByGroupedProductsPassTheTrialOfTheirKernel) {
+  const KernelSizes sizes = kernel_sizes(trial_model(), /*samples=*/true);
+  const Check check = probe_kernel("expert-step", {.run_experts = {"no kernel", ops::run_experts}}, sizes,
+                                   /*thorough=*/false);
+  EXPECT_TRUE(check.passed()) << check.outcome();
+}
+
 TEST_P(KernelTest, EveryKernelPassesItsTrialAtOddSizes) {
   const KernelSizes sizes =
       kernel_sizes(ModelSpec::from_config(hybrid_config(), "the test's config"), /*samples=*/true);

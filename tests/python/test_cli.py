@@ -64,6 +64,9 @@ def test_flags_override_a_config_and_the_saved_config_reruns_the_run(model, data
     assert "aten::" in (run / "profile/step-000002.json").read_text()
     assert b"train/loss" in next((run / "tensorboard").iterdir()).read_bytes()
 
+    # Earlier runs saved this option too.
+    with (run / "config.yaml").open("a") as config:
+        config.write("experimental_kernels: false\n")
     onefold.sft(config=run / "config.yaml", output_dir=tmp_path / "again")
     assert final_bytes(tmp_path / "again") == final_bytes(run)
 

@@ -40,7 +40,6 @@ Kernels choose_kernels(DType dtype) {
   kernels.router_logits = {"fp64", router_logits_in_fp64};
   kernels.attention = {"tiled flash", tiled_attention};
   kernels.adamw = {"fused", fused_adamw};
-  kernels.run_experts = {"one by one", run_experts_one_by_one};
   if (dtype == at::kFloat && simd_supported()) {
     kernels.paged_decode = {"paged", paged_decode};
     kernels.thin_product = {"vectorised", thin_product};

@@ -2,8 +2,6 @@
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/simd.h"
-#include "ops/grouped_linear.h"
-#include "ops/swiglu.h"
 
 namespace onefold::cpu {
 
@@ -32,20 +30,6 @@ struct GroupedChoices {
   std::vector<float> weights;
   std::vector<int32_t> ends;
 };
-
-using GroupedProduct = Tensor(const Tensor& input, const Tensor& matrices, const std::vector<int32_t>& ends);
-
-// On the CPU an index_add has a fixed order.
-Tensor with_product(GroupedProduct* product, const Tensor& input, const ExpertChoice& choice,
-                    const ExpertRange& range) {
-  const GroupedChoices grouped(choice, range);
-  const Tensor rows = to_tensor(grouped.rows, at::kCPU);
-  const Tensor activations =
-      ops::swiglu(product(input.index_select(0, rows), range.gate_and_up, grouped.ends));
-  const Tensor terms =
-      product(activations, range.down, grouped.ends) * to_tensor(grouped.weights, at::kCPU).unsqueeze(1);
-  return terms.new_zeros(input.sizes()).index_add_(0, rows, terms).to(input.scalar_type());
-}
 
 // A tile's 12 sums and its 3 vectors of weights leave one of AVX2's registers for an input.
 constexpr int64_t kLinesOfWeights = 3;
@@ -96,18 +80,17 @@ Tensor streamed_product(const Tensor& input, const Tensor& matrices, const std::
   return result;
 }
 
-Tensor product_by_blas(const Tensor& input, const Tensor& matrices, const std::vector<int32_t>& ends) {
-  return ops::grouped_product_reference(input, matrices.mT(), to_tensor(ends, at::kCPU));
-}
-
 }  // namespace
 
+// On the CPU an index_add has a fixed order.
 Tensor run_experts(const Tensor& input, const ExpertChoice& choice, const ExpertRange& range) {
-  return with_product(streamed_product, input, choice, range);
-}
-
-Tensor run_experts_one_by_one(const Tensor& input, const ExpertChoice& choice, const ExpertRange& range) {
-  return with_product(product_by_blas, input, choice, range);
+  const GroupedChoices grouped(choice, range);
+  const Tensor rows = to_tensor(grouped.rows, at::kCPU);
+  const Tensor activations =
+      swiglu(streamed_product(input.index_select(0, rows), range.gate_and_up, grouped.ends));
+  const Tensor terms = streamed_product(activations, range.down, grouped.ends)
+                           .mul_(to_tensor(grouped.weights, at::kCPU).unsqueeze(1));
+  return terms.new_zeros(input.sizes()).index_add_(0, rows, terms);
 }
 
 }  // namespace onefold::cpu

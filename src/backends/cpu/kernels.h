@@ -7,8 +7,6 @@ namespace onefold::cpu {
 Tensor tiled_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                        const AttentionLayout& layout);
 
-Tensor run_experts_one_by_one(const Tensor& input, const ExpertChoice& choice, const ExpertRange& range);
-
 // These take fp32 and need simd_supported().
 Tensor blocked_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                          const AttentionLayout& layout);

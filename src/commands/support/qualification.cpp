@@ -39,13 +39,32 @@ KernelSizes sizes_from_json(const Json& json) {
   return sizes;
 }
 
+// Such a failure says more of the host and its other jobs than of the kernel.
+bool is_an_accident(const Check& check) {
+  constexpr std::array kCauses{"out of memory", "alloc failed", "bad alloc", "can't allocate",
+                               "sigkill",       "sigterm",      "sighup"};
+  const std::string failure = replaced(lowercased(check.failure), "_", " ");
+  return std::ranges::any_of(kCauses, [&](const char* cause) { return failure.find(cause) != kNowhere; });
+}
+
+// Graphs are judged together with the kernels that they hold.
+std::string entry_of(const std::string& id, const Kernels& sound) {
+  return id == "graphs" ? formatted("graphs of {}", summary_of(sound)) : id;
+}
+
 // The verdicts for one kind of device and one model. The ranks of a host take turns, so one of them makes
 // them.
 class KeptVerdicts {
  public:
   KeptVerdicts(const Qualification& request, Host& host) {
-    const Json key{backend().description(), dtype_name(backend().dtype()),
-                   host.describe_software()["versions"], host.build(), to_json(request.device.sizes)};
+    const Json software = host.describe_software();
+    Json key{backend().description(), dtype_name(backend().dtype()), software["versions"], host.build(),
+             to_json(request.device.sizes)};
+    // These decide whether a graph can be captured.
+    for (const char* name : {"TASK_QUEUE_ENABLE", "ASCEND_LAUNCH_BLOCKING", "PYTORCH_ALLOC_CONF",
+                             "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF"}) {
+      key.push_back(member(software["environment"], name));
+    }
     path_ = host.cache_folder() / "kernels" / (Checksum().add(to_text(key)).hex() + ".json");
     if (!request.is_thorough) wait_for_turn();
     try {
@@ -56,15 +75,15 @@ class KeptVerdicts {
     }
   }
 
-  const Check* find(const std::string& id) const { return checks_.contains(id) ? &checks_.at(id) : nullptr; }
+  // `sound` are the kernels that have not failed.
+  const Check* find(const std::string& id, const Kernels& sound) const {
+    const auto found = checks_.find(entry_of(id, sound));
+    return found == checks_.end() ? nullptr : &found->second;
+  }
 
-  void keep(const Verdicts& verdicts) {
+  void keep(const Verdicts& verdicts, const Kernels& sound) {
     for (const auto& [id, check] : verdicts) {
-      // These say more of the host and its other jobs than of the kernel.
-      constexpr std::array kAccidents{"out of memory", "SIGKILL", "SIGTERM", "SIGHUP"};
-      if (std::ranges::none_of(kAccidents,
-                               [&](const char* cause) { return check.failure.find(cause) != kNowhere; }))
-        checks_[id] = check;
+      if (!is_an_accident(check)) checks_[entry_of(id, sound)] = check;
     }
     Json all = Json::object();
     for (const auto& [id, check] : checks_) all[id] = check.to_json();
@@ -151,21 +170,29 @@ std::vector<std::string> failed_among(const Verdicts& verdicts) {
 Verdicts qualify(const Kernels& kernels, const Qualification& request, Host& host) {
   KeptVerdicts kept(request, host);
   Verdicts verdicts;
-  for (const std::string& id : kernels_in_use(kernels, request.device.sizes)) {
-    if (const Check* check = kept.find(id); check != nullptr && !request.is_thorough)
-      verdicts.emplace_back(id, *check);
-  }
-  for (bool is_first = true;; is_first = false) {
+  for (bool has_tried = false;;) {
     const Kernels sound = without(kernels, failed_among(verdicts));
     Ids open = kernels_in_use(sound, request.device.sizes);
     std::erase_if(open, [&](const std::string& id) {
       return std::ranges::count(verdicts, id, &Verdicts::value_type::first) > 0;
     });
     if (open.empty()) return verdicts;
-    if (is_first && !request.is_thorough)
-      note("trying {}, once for this device and model", counted(std::ssize(open), "kernel"));
+    if (const Check* check = kept.find(open.front(), sound); check != nullptr && !request.is_thorough) {
+      verdicts.emplace_back(open.front(), *check);
+      continue;
+    }
+    if (!request.is_thorough) {
+      std::erase_if(open, [&](const std::string& id) {
+        const Check* check = kept.find(id, sound);
+        return check != nullptr && check->passed() && id != "graphs";
+      });
+      if (!std::exchange(has_tried, true))
+        note("trying {}, once for this device and model", counted(std::ssize(open), "kernel"));
+    }
     const Verdicts fresh = try_in_a_child(open, sound, request, host);
-    kept.keep(fresh);
+    kept.keep(fresh, sound);
+    // Had a trial in this process broken the device, every later one would fail too.
+    backend().synchronize();
     std::ranges::copy(fresh, std::back_inserter(verdicts));
   }
 }
