@@ -11,7 +11,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
 CPP_FILES = $(shell find src tests -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: install quickstart quickstart-offline test test-cpp test-python test-single-rank bench lint format \
+.PHONY: install quickstart quickstart-offline test test-cpp test-python test-thorough test-single-rank bench lint format \
 	ledger gpu-kit gpu-check gpu-check-rehearsal bundle compat cross docs fuzz sanitize sanitize-threads system-packages clean always
 
 install: $(VENV)/.installed
@@ -30,7 +30,10 @@ test-cpp: install
 	$(BUILD)/onefold_tests --gtest_brief=1
 
 test-python: install
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -m 'not thorough'
+
+test-thorough: install
+	$(BIN)/pytest -q -m thorough
 
 test-single-rank: test-cpp
 	$(BIN)/pytest -q $(foreach topic,sft grpo families generate resume,tests/python/test_$(topic).py)

@@ -93,7 +93,7 @@ double KernelTrials::paged_decode() {
 // With no norm, a plain one and a zero-centered one.
 double KernelTrials::store_keys() {
   const int64_t block_tokens = backend().profile().kv_block_tokens;
-  const Tensor slots = some_slots() * ((2 * block_tokens - 1) / (kPoolSlots - 1));
+  const Tensor slots = some_slots() * (((2 * block_tokens) - 1) / (kPoolSlots - 1));
   const auto [cos, sin] = ops::rotary_angles(at::arange(kStepRows), draw({sizes_.rotary_pairs}), at::kFloat);
   const auto heads = [&](int64_t count) { return draw({kStepRows, count, sizes_.head}, 2); };
   const auto pool = [&] { return draw({2, block_tokens, kStepKvHeads, sizes_.head}); };

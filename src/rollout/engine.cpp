@@ -52,8 +52,9 @@ void RolloutEngine::add(const GroupRequest& request) {
 }
 
 std::vector<Trajectory> RolloutEngine::step(int64_t weight_version) {
-  Launched next = launch(scheduler_.plan(), weight_version);
-  collect(runs_ahead_ ? std::exchange(in_flight_, std::move(next)) : next);
+  Launched due = launch(scheduler_.plan(), weight_version);
+  if (runs_ahead_) std::swap(due, in_flight_);
+  collect(due);
   return scheduler_.take_finished();
 }
 

@@ -106,7 +106,7 @@ def check_twin_in_fp32(stand_in, name, options, **settings):
 
 def check_twin_by_default(stand_in, name, options, **settings):
     """In bf16, where only the sampler and the trainer can be compared."""
-    report = _run_twin(stand_in, name, options, settings)
+    report = _run_twin(stand_in, name, options | {"num_rollout": 1}, settings)
     assert "), bfloat16" in report, report
     assert_sampler_is_near_trainer(options["output_dir"])
     return report

@@ -69,6 +69,8 @@ def assert_each_prompt_trained_once(run, rounds, prompts_per_round, staleness):
                 "calculate_per_token_loss": True,
                 "global_batch_size": 6,
                 "rollout_top_p": 0.9,
+                # At 1 a random model is so flat that rounding can move a word across the cut-off.
+                "rollout_temperature": 0.5,
             },
         ),
         ({"nproc_per_node": 3, "rollout_num_gpus": 2}, {"train_type": "lora", "lora_dropout": 0.2}),

@@ -27,7 +27,7 @@ def own_kernels_of(cuda):
     return {name.split("_")[1] for name in names if name.startswith("onefold_")}
 
 
-@pytest.mark.parametrize("twin", TWINS)
+@pytest.mark.parametrize("twin", [pytest.param("async", marks=pytest.mark.thorough), "colocated"])
 def test_the_35b_jobs_twin_gives_the_cpus_samples_and_gradients(cuda, model_of, grpo_options, twin):
     check_twin_in_fp32(cuda, twin, grpo_options | {"model": model_of(MOE)})
     assert own_kernels_of(cuda) >= OF_THE_HYBRID

@@ -21,8 +21,9 @@ def ragged_prompts(tmp_path):
 def assert_logprobs_match(answers, reference, temperature=1.0, warpers=()):
     for answer in answers:
         with torch.no_grad():
-            scores = all_logprobs(reference, answer["prompt_ids"] + answer["response_ids"], temperature)
-        scores = scores[len(answer["prompt_ids"]) - 1 :]
+            logits = reference(torch.tensor([answer["prompt_ids"] + answer["response_ids"]])).logits
+        # In fp32, the softmax can round two words at the edge of the top k into a tie.
+        scores = logits[0, len(answer["prompt_ids"]) - 1 : -1].double() / temperature
         for warper in warpers:
             scores = warper(None, scores)
         expected = scores.log_softmax(-1).gather(1, torch.tensor(answer["response_ids"])[:, None])[:, 0]

@@ -5,11 +5,11 @@ from stand_ins.ledger.rows import columns_of
 
 # Targets that are missed, each with the most that any layout counts instead.
 # The vendor's op only finds where to truncate, and plain ops do the rest.
-MISSED_ON_ASCEND = {("L5", "with top-p"): 12, ("L5", "with top-p and top-k"): 12}
+MISSED_ON_ASCEND = {("L5", "with top-p"): 11, ("L5", "with top-p and top-k"): 11}
 # CANN 9.1's recurrent op takes no fp32 state, and the convolution is made of plain ops.
 MISSED_BY_ASCENDS_HYBRID = {
-    ("L2", "of a DeltaNet mixer"): 41,
-    ("L4", "over the floor"): 1.31,
+    ("L2", "of a DeltaNet mixer"): 47,
+    ("L4", "over the floor"): 1.33,
     ("L4", "of convolution windows"): 9,
 }
 

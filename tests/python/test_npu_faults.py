@@ -117,6 +117,7 @@ def test_doctor_finds_nothing_wrong_with_two_sound_cards(npu):
     assert len({name for name in names if "(npu_" in name}) == 13
 
 
+@pytest.mark.thorough
 def test_doctor_names_each_fault(npu, model):
     faults = ["version:2.7.1", "scale_is_1", "missing:npu_top_k_top_p_sample", "capture"]
     report = run_on(npu, "doctor", {"model": model}, status=1, faults=faults).stdout

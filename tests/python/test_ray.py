@@ -134,7 +134,9 @@ def test_lost_ranks_are_named_restarted_and_leave_nothing_behind(head, options, 
         assert line in report
 
 
-@pytest.mark.parametrize("noset", ["", "1"], ids=["Ray hides the other cards", "NOSET"])
+@pytest.mark.parametrize(
+    "noset", ["", pytest.param("1", marks=pytest.mark.thorough)], ids=["Ray hides the other cards", "NOSET"]
+)
 def test_a_cluster_with_npus_and_no_gpu_runs_the_async_job(npu, options, two_hosts, start, noset, tmp_path):
     cards = npu.environment(cards=8, allows=["fp32_inputs"], trace="calls") | {
         "ASCEND_RT_VISIBLE_DEVICES": "2,5"

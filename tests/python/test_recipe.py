@@ -6,7 +6,7 @@ from helpers import metrics_of
 from onefold.recipes import quickstart
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize("seed", [*(pytest.param(seed, marks=pytest.mark.thorough) for seed in (1, 2)), 3])
 def test_each_stage_of_the_offline_recipe_adds_accuracy_also_asynchronously(seed, tmp_path):
     before, after_sft, after_grpo = quickstart.run_tiny(tmp_path, seed)
     assert before < 0.05

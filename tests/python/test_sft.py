@@ -96,10 +96,11 @@ def test_full_training_follows_transformers(model_of, family, batching, rows, ru
         model=model_of(family), dataset=rows, val_dataset=rows, output_dir=run, **TRAINING, **batching
     )
     assert_follows(run, reference)
-    assert metrics_of(run)[-1]["eval/loss"] == pytest.approx(mean_loss(reference, ROWS).item(), abs=1e-4)
-    scores = onefold.score(model=run / "final", dataset=rows)
-    assert_scores_match(scores, reference)
-    assert_scores_match(scores, load_model(run / "final"))
+    # The weights themselves are compared: 2e-7 between them can send a token to another expert.
+    trained = load_model(run / "final")
+    torch.testing.assert_close(trained.state_dict(), reference.state_dict(), rtol=0, atol=1e-5)
+    assert metrics_of(run)[-1]["eval/loss"] == pytest.approx(mean_loss(trained, ROWS).item(), abs=1e-4)
+    assert_scores_match(onefold.score(model=run / "final", dataset=rows), trained)
 
 
 @pytest.mark.parametrize(

@@ -65,10 +65,14 @@ Kernels choose_kernels(DType dtype) {
   return kernels;
 }
 
-// By default glibc unmaps every large tensor, and the next step pays for the page faults again.
+// By default glibc unmaps every large tensor, and the next step pays for the page faults again. Only
+// those as large as a whole chunk of logits still go: glibc often cannot fit an aligned block into the hole
+// that an equal one has left, and the heap would grow by several of them.
 void keep_freed_pages() {
 #ifdef __GLIBC__
-  mallopt(M_MMAP_MAX, 0);
+  constexpr int kSmallestUnmapped = 240 << 20U;
+  // Before 2.35 it takes no threshold so high.
+  if (mallopt(M_MMAP_THRESHOLD, kSmallestUnmapped) == 0) mallopt(M_MMAP_MAX, 0);
   mallopt(M_TRIM_THRESHOLD, std::numeric_limits<int>::max());
 #endif
 }
