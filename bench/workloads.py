@@ -165,6 +165,9 @@ WORKLOADS = {
 def peers_of(workload: Workload) -> list[str]:
     if workload.job != "generate":
         return [{"sft": "transformers", "lora": "transformers + PEFT", "grpo": "TRL"}[workload.job]]
+    # generate_batch takes no DeltaNet layers, and our GGUF files are Llama's.
+    if "full_attention_interval" in workload.config:
+        return ["transformers `generate`"]
     peers = ["transformers `generate`", "transformers `generate_batch`"]
     if workload.device == "cpu" and shutil.which("llama-batched-bench"):
         peers.append("llama.cpp")

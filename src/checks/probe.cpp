@@ -102,8 +102,8 @@ std::string title_of(const std::string& id, const Kernels& kernels) {
 
 Check probe_kernel(const std::string& id, const Kernels& kernels, const KernelSizes& sizes, bool thorough) {
   const Trial& trial = trial_of(id);
-  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): they may be the backend's, which are
-  // replaced
+  // A copy, since `kernels` may be the backend's, which are replaced below.
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization)
   const Kernels tried = kernels;
   const Kernels active = backend().kernels();
   bool has_run = false;
