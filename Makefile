@@ -46,6 +46,7 @@ test: test-cpp test-python
 
 test-cpp: install
 	$(BUILD)/onefold_tests --gtest_brief=1
+	ATEN_CPU_CAPABILITY=avx2 $(BUILD)/onefold_tests --gtest_brief=1 --gtest_filter='Backends/*cpu_float32:Hybrid*'
 
 test-python: install
 	$(PYTEST) -m 'not thorough'

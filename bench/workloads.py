@@ -143,6 +143,7 @@ WORKLOADS = {
     "C2": Workload("LoRA SFT, 2 x 512", "lora", "cpu", SMOLLM2_135M, 2, 512),
     "C3": Workload("Sampling, 4 x 128, 8 x 64 new", "generate", "cpu", SMOLLM2_135M, 4, 128, 8, 64),
     "C4": Workload("GRPO round of that shape", "grpo", "cpu", SMOLLM2_135M, 4, 128, 8, 64),
+    "C6": Workload("Hybrid, full SFT, 1 x 2,048", "sft", "cpu", SMALL_HYBRID, 1, 2048),
     "C7": Workload("Hybrid, sampling as in C3", "generate", "cpu", SMALL_HYBRID, 4, 128, 8, 64),
     "G1": Workload("Full SFT, Qwen3-0.6B, 8 x 2,048", "sft", "cuda", QWEN3_600M, 8, 2048),
     "G2": Workload("Full SFT, Qwen3-4B, 8 x 2,048", "sft", "cuda", QWEN3_4B, 8, 2048, peer_rows=2),

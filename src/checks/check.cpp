@@ -60,4 +60,10 @@ double row_error(const Tensor& actual, const Tensor& expected) {
   return std::isnan(error) ? kInfinity : error;
 }
 
+double largest_row_error(const Tensors& actual, const Tensors& expected) {
+  double error = 0;
+  for (size_t i = 0; i < expected.size(); ++i) error = std::max(error, row_error(actual.at(i), expected[i]));
+  return error;
+}
+
 }  // namespace onefold

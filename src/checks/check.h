@@ -38,5 +38,6 @@ double tolerance_of(DType dtype);
 // The worst row's distance as a share of its length, or of the mean length if that is more. Row by row, so
 // that a fault at late positions cannot hide behind the larger values of early ones. Infinite for a NaN.
 double row_error(const Tensor& actual, const Tensor& expected);
+double largest_row_error(const Tensors& actual, const Tensors& expected);
 
 }  // namespace onefold

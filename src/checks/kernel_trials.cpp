@@ -4,10 +4,12 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
 
+#include "base/random.h"
 #include "checks/check.h"
 #include "device/backend.h"
 #include "ops/adamw.h"
 #include "ops/attention.h"
+#include "ops/choices.h"
 #include "ops/dropout.h"
 #include "ops/keyed_noise.h"
 #include "ops/product.h"
@@ -35,6 +37,12 @@ Tensor some_targets() { return (at::arange(kScoredRows) * (kVocabulary - 1)).div
 // With empty groups first, last and between.
 Tensor group_ends(at::Device device) {
   return to_tensor(std::vector<int32_t>{0, 3, 3, kGroupedRows - 1, kGroupedRows, kGroupedRows}, device);
+}
+
+Tensor some_places(int64_t per_token) {
+  return to_tensor(random_permutation(kTokens * per_token, RandomKey(1)), at::kCPU)
+      .to(at::kInt)
+      .view({kTokens, per_token});
 }
 
 Tensors by_group(const Tensor& rows) {
@@ -168,9 +176,43 @@ double KernelTrials::grouped_weight_gradient() {
   Tensors products = by_group(gradient);
   for (size_t group = 0; group < products.size(); ++group)
     products[group] = products[group].t().mm(inputs[group]);
-  return row_error(kernels_.grouped_weight_gradient.run(on_device(gradient), on_device(input),
-                                                        group_ends(backend().device())),
-                   at::stack(products));
+  const Tensor start = draw({std::ssize(products), sizes_.expert_width, sizes_.hidden}, 4);
+  const Tensor sums = as_it_is(start);
+  kernels_.grouped_weight_gradient.run(sums, on_device(gradient), on_device(input),
+                                       group_ends(backend().device()));
+  return row_error(sums, start + at::stack(products));
+}
+
+// The gradient is a part of wider rows, as with LoRA.
+double KernelTrials::weight_gradient() {
+  const Tensor gradient = draw({kTokens, 24});
+  const Tensor input = draw({kTokens, sizes_.hidden});
+  const Tensor start = draw({24, sizes_.hidden}, 4);
+  const Tensor sum = as_it_is(start);
+  kernels_.weight_gradient.run(sum, strided(gradient), on_device(input));
+  return row_error(sum, start + gradient.t().mm(input));
+}
+
+// With weights, and without.
+double KernelTrials::sum_choices() {
+  const Tensor places = some_places(sizes_.experts_per_token);
+  const Tensor rows = draw({places.numel(), sizes_.hidden});
+  const Tensor weights = draw(places.sizes().vec());
+  const auto run = [&](const Tensor& factors) {
+    return kernels_.sum_choices.run(on_device(rows), as_it_is(places), factors);
+  };
+  return std::max(row_error(run(as_it_is(weights)), ops::sum_choices_reference(rows, places, weights)),
+                  row_error(run({}), ops::sum_choices_reference(rows, places, {})));
+}
+
+double KernelTrials::choice_gradients() {
+  const Tensor places = some_places(sizes_.experts_per_token);
+  const Tensor rows = draw({places.numel(), sizes_.hidden});
+  const Tensor weights = draw(places.sizes().vec());
+  const Tensor gradient = draw({kTokens, sizes_.hidden});
+  return largest_row_error(kernels_.choice_gradients.run(on_device(rows), as_it_is(places), as_it_is(weights),
+                                                         on_device(gradient)),
+                           ops::choice_gradients_reference(rows, places, weights, gradient));
 }
 
 double KernelTrials::dropout() {

@@ -25,17 +25,26 @@ class KernelTrials : public TrialData {
   double narrow_product();
   double grouped_product();
   double grouped_weight_gradient();
+  double weight_gradient();
+  double sum_choices();
+  double choice_gradients();
   double dropout();
   double right_shift();
   double token_scores();
   double logits_gradient();
   double adamw();
 
+  // Of DeltaNet on whole sequences, in recurrent_trials.cpp.
+  double convolve();
+  double conv_gradients();
+  double delta_rule();
+  double gated_norm();
+  double gated_norm_gradients();
+
   // Of a decode step, in step_trials.cpp.
   double paged_decode();
   double store_keys();
   double add_norm();
-  double gated_norm();
   double conv_step();
   double delta_step();
   double scaled_delta_step();

@@ -140,13 +140,6 @@ double KernelTrials::add_norm() {
   return error;
 }
 
-double KernelTrials::gated_norm() {
-  const Shape shape{kStepRows, 3, sizes_.delta_value};
-  const Tensors x{draw(shape), draw(shape), draw({sizes_.delta_value})};
-  return row_error(kernels_.gated_norm.run(on_device(x[0]), strided(x[1]), as_it_is(x[2]), kLargeEpsilon),
-                   ops::gated_rms_norm_reference(x[0], x[1], x[2], kLargeEpsilon));
-}
-
 double KernelTrials::conv_step() {
   const int64_t channels = 3 * ((2 * sizes_.delta_key) + sizes_.delta_value);
   const Tensor input = draw({kStepRows, channels});

@@ -25,6 +25,7 @@ struct BenchOptions {
     add("json", json, "Print the result as JSON");
     add("train-type", train_type, "Train all weights, or LoRA of rank 8 on every linear layer")
         .one_of({"full", "lora"});
+    add("recompute-granularity", recompute, "As in training").one_of({"auto", "none", "full"});
     const auto add_size = [&](const char* name, std::optional<int64_t>& size, const char* help) {
       add(name, size, help).within(1, 1e6);
     };
@@ -43,6 +44,7 @@ struct BenchOptions {
   DeviceOptions device{.samples = true};
   std::optional<std::string> only;
   std::string train_type = "full";
+  std::string recompute = "auto";
   int64_t repeats = 3;
   bool json = false;
   std::optional<int64_t> rows;
@@ -104,7 +106,8 @@ class Bench {
                             .lora = lora,
                             .layout = layout_,
                             .trains = true,
-                            .may_recompute = true,
+                            .recomputes = options_.recompute == "full",
+                            .may_recompute = options_.recompute == "auto",
                             .offloads_optimizer = options_.device.offloads_optimizer};
     check_state_fits({workload, rank_.device()});
     const JobPlan plan = plan_job({workload, options_.sizes}, rank_.device(), {length, rows});

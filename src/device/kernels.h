@@ -5,6 +5,7 @@
 
 #include "device/attention_layout.h"
 #include "device/graph.h"
+#include "device/recurrent_layout.h"
 #include "device/step_inputs.h"
 
 namespace onefold {
@@ -77,6 +78,7 @@ struct Kernels {
   Kernel<Tensor(const Tensor& input, const Tensor& weight, double epsilon)> rms_norm;
   Kernel<Tensor(const Tensor& gate_and_up)> swiglu;
   Kernel<Tensor(const Tensor& input, const Tensor& weight)> router_logits;
+  Kernel<Tensor(const DeltaInputs&, const ChunkLayout&, const Tensor& states)> delta_rule;
 
   // Forward only.
   Kernel<Tensor(const Tensor& input, const Tensor& cos, const Tensor& sin)> rotary;
@@ -84,9 +86,22 @@ struct Kernels {
   Kernel<Tensor(const Tensor& input, const Tensor& row_keys, double probability, int64_t first_feature)>
       dropout;
   Kernel<Tensor(const Tensor& input, const Tensor& matrices, const Tensor& ends)> grouped_product;
-  // -> [groups, out, in]
-  Kernel<Tensor(const Tensor& output_gradient, const Tensor& input, const Tensor& ends)>
+  // Adds to sums [groups, out, in], fp32.
+  Kernel<void(const Tensor& sums, const Tensor& output_gradient, const Tensor& input, const Tensor& ends)>
       grouped_weight_gradient;
+  // Adds to sum [out, in], fp32, with no result in the inputs' narrower dtype in between.
+  Kernel<void(const Tensor& sum, const Tensor& output_gradient, const Tensor& input)> weight_gradient;
+  Kernel<Tensor(const Tensor& rows, const Tensor& places, const Tensor& weights)> sum_choices;
+  Kernel<Tensors(const Tensor& rows, const Tensor& places, const Tensor& weights,
+                 const Tensor& output_gradient)>
+      choice_gradients;
+  Kernel<Tensor(const Tensor& rows, const Tensor& weight, const ConvLayout&)> convolve;
+  Kernel<Tensors(const Tensor& input, const Tensor& weight, const ConvLayout&, const Tensor& output_gradient)>
+      conv_gradients;
+  Kernel<Tensor(const Tensor& input, const Tensor& gate, const Tensor& weight, double epsilon)> gated_norm;
+  Kernel<Tensors(const Tensor& input, const Tensor& gate, const Tensor& weight, double epsilon,
+                 const Tensor& output_gradient)>
+      gated_norm_gradients;
   Kernel<Tensor(const Tensor& bits, uint32_t distance)> right_shift;
   // result [rows, columns], whose rows are dense, = or += left [rows, depth] x right [depth, columns].
   Kernel<void(const Tensor& result, const Tensor& left, const Tensor& right, bool accumulate)> large_product;
@@ -102,7 +117,6 @@ struct Kernels {
 
   // Of a decode step. None waits for the device, so a graph can hold them.
   Kernel<Tensors(const Tensor& residual, const Tensor& branch, const NormWeight&)> add_norm;
-  Kernel<Tensor(const Tensor& input, const Tensor& gate, const Tensor& weight, double epsilon)> gated_norm;
   Kernel<Tensor(const AttentionInputs&, const KvPages&, const Tensor& slots)> store_keys;
   Kernel<Tensor(const Tensor& query, const KvPages&, const PagedRows&)> paged_decode;
   Kernel<Tensor(const Tensor& input, const Tensor& weight, const Tensor& windows, const Tensor& slots)>

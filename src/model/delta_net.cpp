@@ -1,7 +1,6 @@
 #include "model/delta_net.h"
 
 #include "ops/rms_norm.h"
-#include "ops/step.h"
 
 namespace onefold {
 namespace {
@@ -57,9 +56,7 @@ Tensor DeltaNet::operator()(const Tensor& input, const Pass& pass) const {
                                                   .time_step = projected[3],
                                                   .time_step_bias = ops::tracked(time_step_bias_),
                                                   .log_decay_rate = ops::tracked(log_decay_rate_)});
-  const Tensor gated = pass.step != nullptr
-                           ? ops::gated_norm(mixed, gate.view_as(mixed), norm_.value, epsilon_)
-                           : ops::gated_rms_norm(mixed, gate.view_as(mixed), norm_, epsilon_);
+  const Tensor gated = ops::gated_rms_norm(mixed, gate.view_as(mixed), norm_, epsilon_);
   return pass.summed(output_(gated.flatten(1), pass.adapters));
 }
 

@@ -55,14 +55,19 @@ Tensor MixtureOfExperts::decode(const Tensor& input, const Pass& pass) const {
 Tensor MixtureOfExperts::operator()(const Tensor& input, const Pass& pass) const {
   if (pass.step != nullptr) return decode(input, pass);
   const Tensor probabilities = ops::router_logits(input, router_).softmax(1);
-  auto [experts, weights] = pass.state->routing.choose(index_, probabilities, sizes_.per_token, pass.tokens);
+  Routing& routing = pass.state->routing;
+  Tensor weights = routing.choose(index_, probabilities, sizes_.per_token, pass.tokens).probabilities;
   if (sizes_.normalizes_weights) weights = weights / weights.sum(1, /*keepdim=*/true);
+  const ops::ExpertDispatch& dispatch = routing.dispatch(index_, sizes_.count, group_);
 
-  const ops::ExpertDispatch dispatch(experts, sizes_.count, group_);
-  const Tensor activated =
-      ops::swiglu(ops::grouped_linear(dispatch.to_experts(input), gate_and_up_, dispatch.ends()));
+  // The shared expert works while the rows travel. Its own collectives come before and after theirs.
+  Tensor shared = shared_ ? pass.gathered(input) : Tensor();
+  const Tensor rows = dispatch.to_experts(input, [&] {
+    if (shared_) shared = shared_->term(shared, pass.adapters);
+  });
+  const Tensor activated = ops::swiglu(ops::grouped_linear(rows, gate_and_up_, dispatch.ends()));
   const Tensor routed = dispatch.combine(ops::grouped_linear(activated, down_, dispatch.ends()), weights);
-  return shared_ ? routed + (*shared_)(input, pass) : routed;
+  return shared_ ? routed + pass.summed(shared) : routed;
 }
 
 }  // namespace onefold

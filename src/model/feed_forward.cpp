@@ -28,9 +28,12 @@ Tensor FeedForward::ungated(const Tensor& tokens, const AdapterUse& adapters) co
 }
 
 Tensor FeedForward::operator()(const Tensor& input, const Pass& pass) const {
-  const Tensor all = pass.gathered(input);
-  const Tensor partial = ungated(all, pass.adapters);
-  return pass.summed(output_gate_ ? partial * (*output_gate_)(all, pass.adapters).sigmoid() : partial);
+  return pass.summed(term(pass.gathered(input), pass.adapters));
+}
+
+Tensor FeedForward::term(const Tensor& tokens, const AdapterUse& adapters) const {
+  const Tensor partial = ungated(tokens, adapters);
+  return output_gate_ ? partial * (*output_gate_)(tokens, adapters).sigmoid() : partial;
 }
 
 void FeedForward::add_term(const Tensor& sum, const Tensor& tokens, const AdapterUse& adapters) const {

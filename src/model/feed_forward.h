@@ -11,7 +11,8 @@ class FeedForward final : public Branch {
   FeedForward(const Blueprint& blueprint, const std::string& module, int64_t width,
               const std::string& gate_module = "");
   Tensor operator()(const Tensor& input, const Pass& pass) const override;
-  // Adds this rank's term to `sum`, for tokens that are gathered already.
+  // This rank's term of the output, for tokens that are gathered already; and the same, added to `sum`.
+  Tensor term(const Tensor& tokens, const AdapterUse& adapters) const;
   void add_term(const Tensor& sum, const Tensor& tokens, const AdapterUse& adapters) const;
 
  private:

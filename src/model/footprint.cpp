@@ -2,12 +2,13 @@
 
 #include <algorithm>
 
-#include "ops/delta_rule.h"
+#include "device/recurrent_layout.h"
 
 namespace onefold {
 namespace {
 
 constexpr int64_t kFp32 = sizeof(float);
+constexpr int64_t kCopiesOfLogits = 3;
 
 int64_t query_width(const ModelSpec& spec) { return spec.heads * spec.head_size; }
 int64_t kv_width(const ModelSpec& spec) { return spec.kv_heads * spec.head_size; }
@@ -32,6 +33,9 @@ int64_t Footprint::kept_bytes(const LayerSpec& layer) const {
   }
   if (layer.mixer == Mixer::kDeltaNet) {
     divided += ((2 * spec_.delta_net.channels()) + (3 * spec_.delta_net.value_width())) * element_size_;
+    // The delta rule's states and inverses. Its kernel keeps more kinds, in half the bytes.
+    const DeltaNetSpec& sizes = spec_.delta_net;
+    divided += sizes.value_heads * ((sizes.key_size * sizes.value_size / kDeltaChunkTokens) + kDeltaChunkTokens) * kFp32;
   } else {
     const int64_t keys = own_kv_heads() * tensor_ * spec_.head_size;
     divided += (((spec_.gated_attention ? 5 : 2) * query_width(spec_)) + (2 * keys)) * element_size_;
@@ -44,14 +48,19 @@ int64_t Footprint::working_bytes(const LayerSpec& layer) const {
   if (layer.mixer != Mixer::kDeltaNet) return kept_bytes(layer);
   // The chunked delta rule: about this many fp32 values per head, as vectors, rows of a chunk, and states.
   const DeltaNetSpec& sizes = spec_.delta_net;
-  const int64_t per_head = (8 * (sizes.key_size + sizes.value_size)) + (12 * ops::kDeltaChunkTokens) +
+  const int64_t per_head = (8 * (sizes.key_size + sizes.value_size)) + (12 * kDeltaChunkTokens) +
                            (sizes.key_size * sizes.value_size / 32);
   return kept_bytes(layer) + (sizes.value_heads * per_head * kFp32 / tensor_);
 }
 
 int64_t Footprint::head_bytes(int64_t rows) const {
-  constexpr int64_t kCopies = 3;
-  return kCopies * std::min(rows, head_chunk_rows(spec_)) * spec_.vocabulary * kFp32 / tensor_;
+  return kCopiesOfLogits * std::min(rows, head_chunk_rows(spec_)) * spec_.vocabulary * kFp32 / tensor_;
+}
+
+int64_t Footprint::trained_head_bytes(int64_t rows) const {
+  const auto [chunk, span] = HeadSteps(spec_, element_size_, tensor_);
+  const int64_t kept = span > chunk && rows > chunk ? std::min(rows, span) * element_size_ : 0;
+  return ((kCopiesOfLogits * std::min(rows, chunk) * kFp32) + kept) * spec_.vocabulary / tensor_;
 }
 
 // The experts' rows are not divided, since any rank may get them all.
@@ -73,7 +82,7 @@ int64_t Footprint::state_bytes_per_sequence() const {
 }
 
 int64_t head_chunk_rows(const ModelSpec& spec) {
-  return std::clamp<int64_t>((int64_t{1} << 26U) / spec.vocabulary, 1, 8192);
+  return std::clamp<int64_t>((int64_t{1} << 26U) / spec.vocabulary, 1, kMostHeadRows);
 }
 
 double product_flops(const ModelSpec& spec, const ForwardWork& work) {

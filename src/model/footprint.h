@@ -16,8 +16,9 @@ class Footprint {
   int64_t input_bytes() const { return spec_.hidden * element_size_ / tensor_; }
   int64_t working_bytes(const LayerSpec& layer) const;
 
-  // A chunk's logits and the copies made from them.
+  // A chunk's logits and the copies made from them; and the same in training, with their gradients.
   int64_t head_bytes(int64_t rows) const;
+  int64_t trained_head_bytes(int64_t rows) const;
   // In sampling.
   int64_t step_bytes() const;  // for each row of a decode step
   int64_t kv_bytes_per_token() const;
@@ -32,8 +33,21 @@ class Footprint {
   int64_t tensor_;
 };
 
+constexpr int64_t kMostHeadRows = 8192;
+
 // Logits are computed for this many rows at a time, so that a chunk holds about 2^26 values.
 int64_t head_chunk_rows(const ModelSpec& spec);
+
+// In training a rank has only its own words' logits. In bf16 it keeps the gradients of several chunks for one
+// product, since each product reads the head, and reads and writes its whole fp32 gradient.
+struct HeadSteps {
+  HeadSteps(const ModelSpec& spec, int64_t element_size, int64_t tensor)
+      : chunk(std::min(head_chunk_rows(spec) * tensor, kMostHeadRows)),
+        span(element_size < 4 ? 4 * chunk : chunk) {}
+
+  int64_t chunk;
+  int64_t span;
+};
 
 // The work of a forward pass, in FLOPs.
 struct ForwardWork {

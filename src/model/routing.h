@@ -4,6 +4,7 @@
 
 #include "model/spec.h"
 #include "ops/collectives.h"
+#include "ops/expert_dispatch.h"
 
 namespace onefold {
 
@@ -25,6 +26,11 @@ class Routing {
   // again repeats its choice.
   Choice choose(int64_t layer, const Tensor& probabilities, int64_t per_token, const ops::TokenSplit& tokens);
 
+  // For the layer's choice. A layer that is computed again reuses it, and so does not wait.
+  const ops::ExpertDispatch& dispatch(int64_t layer, int64_t experts, const Group& group) {
+    return dispatches_.try_emplace(layer, chosen_.at(layer), experts, group).first->second;
+  }
+
   // A decode step's choice, which is made elsewhere.
   void record(int64_t layer, Tensor experts) { chosen_[layer] = std::move(experts); }
 
@@ -40,6 +46,7 @@ class Routing {
  private:
   Tensor replayed_;
   std::map<int64_t, Tensor> chosen_;
+  std::map<int64_t, ops::ExpertDispatch> dispatches_;
   std::map<int64_t, Tensor> probability_sums_;
   std::shared_ptr<Tensor> balance_gradient_;  // by any token's probabilities
 };

@@ -2,60 +2,86 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/silu.h>
+#include <ATen/ops/silu_backward.h>
+#include <ATen/ops/stack.h>
 
+#include "device/backend.h"
 #include "ops/autograd.h"
+#include "ops/rows.h"
 
 namespace onefold::ops {
 namespace {
 
-// As shifted multiply-adds, which every device has and which need no padding between sequences.
-Tensor convolve(const Tensor& table, const Tensor& weight, const ConvLayout& layout) {
-  const Tensor wide = table.to(at::kFloat);
-  const Tensors tap_weights = weight.squeeze(1).t().to(at::kFloat).contiguous().unbind();
-  Tensor sum = wide.index_select(0, layout.taps[0]) * tap_weights[0];
-  for (int64_t tap = 1; tap < std::ssize(tap_weights); ++tap) {
-    sum = sum.addcmul(wide.index_select(0, layout.taps[tap]), tap_weights[tap]);
+// As shifted multiply-adds, which every device has. There is a sum for each place after the first window.
+struct Shifts {
+  Shifts(const Tensor& rows, const Tensor& weight, const ConvLayout& layout)
+      : table(padded_to(rows, layout.sources.size(0)).index_select(0, layout.sources).to(at::kFloat)),
+        weights(weight.squeeze(1).t().to(at::kFloat).contiguous().unbind()),
+        window(std::ssize(weights) - 1),
+        sums(shifted(table, 0) * weights[0]) {
+    for (int64_t tap = 1; tap <= window; ++tap) sums.addcmul_(shifted(table, tap), weights[tap]);
   }
-  return at::silu(sum).to(table.scalar_type());
+
+  Tensor shifted(const Tensor& places, int64_t tap) const {
+    return places.narrow(0, tap, places.size(0) - window);
+  }
+
+  Tensor table;
+  Tensors weights;
+  int64_t window;
+  Tensor sums;
+};
+
+// A parent's last tokens also get the gradients of its branches' windows, summed in fp32.
+Tensor of_tokens(const Tensor& by_row, const ConvLayout& layout) {
+  if (layout.lent_rows.defined()) {
+    const Tensor sums = by_row.index_select(0, layout.lent_rows).to(at::kFloat);
+    sums.index_add_(0, layout.lender_of_window, by_row.slice(0, layout.tokens).to(at::kFloat));
+    by_row.index_copy_(0, layout.lent_rows, sums.to(by_row.scalar_type()));
+  }
+  return by_row.narrow(0, 0, layout.tokens);
 }
 
 }  // namespace
 
-ConvLayout::ConvLayout(const Offsets& offsets, int64_t width, const Shape& parents) {
-  const int64_t window = width - 1;
-  const int64_t tokens = offsets.host.back();
-  std::vector<int64_t> tap_rows(width * tokens);
-  std::vector<int64_t> window_rows;
-  for (int64_t sequence = 0; sequence < offsets.sequences(); ++sequence) {
-    const auto row_of = [&](int64_t position) {
-      if (position >= 0) return (offsets.sequences() * window) + offsets.begin(sequence) + position;
-      const int64_t parent = parents.empty() ? -1 : parents[sequence];
-      return parent < 0 ? ((sequence + 1) * window) + position
-                        : window_rows[((parent + 1) * window) + position];
-    };
-    for (int64_t tap = 0; tap < width; ++tap) {
-      for (int64_t i = 0; i < offsets.length(sequence); ++i) {
-        tap_rows[(tap * tokens) + offsets.begin(sequence) + i] = row_of(i + tap - window);
-      }
-    }
-    for (int64_t back = window; back > 0; --back)
-      window_rows.push_back(row_of(offsets.length(sequence) - back));
-  }
-  taps = to_tensor(tap_rows, offsets.on_device.device()).view({width, tokens});
-  next_windows = to_tensor(window_rows, offsets.on_device.device());
-}
-
 Tensor causal_conv(const Tensor& input, const Tensor& weight, const ConvLayout& layout,
                    const Tensor& windows) {
-  if (!windows.defined()) {
-    return recomputed({input, weight}, [layout](const Tensors& x) {
-      return convolve(at::cat({x[0].new_zeros({layout.next_windows.size(0), x[0].size(1)}), x[0]}), x[1],
-                      layout);
-    });
+  const auto convolve = backend().kernels().convolve.or_else(convolve_reference);
+  if (windows.defined()) {
+    const Tensor rows = at::cat({input, windows.flatten(0, 1)});
+    windows.copy_(rows.index_select(0, layout.next_windows).view_as(windows));
+    return convolve(rows, weight, layout);
   }
-  const Tensor table = at::cat({windows.flatten(0, 1), input});
-  windows.copy_(table.index_select(0, layout.next_windows).view_as(windows));
-  return convolve(table, weight, layout);
+  return with_gradient(
+      {input, weight}, [&] { return Forward{convolve(input, weight, layout), {input, weight}}; },
+      [layout](const Tensors& saved, const Tensor& gradient) {
+        const Tensors gradients = backend().kernels().conv_gradients.or_else(conv_gradients_reference)(
+            saved[0], saved[1], layout, gradient.contiguous());
+        return Tensors{of_tokens(gradients[0], layout), gradients[1]};
+      });
+}
+
+Tensor convolve_reference(const Tensor& rows, const Tensor& weight, const ConvLayout& layout) {
+  const Shifts shifts(rows, weight, layout);
+  return at::silu(shifts.sums)
+      .to(rows.scalar_type())
+      .index_select(0, layout.place_of_row.narrow(0, 0, layout.tokens) - shifts.window);
+}
+
+Tensors conv_gradients_reference(const Tensor& input, const Tensor& weight, const ConvLayout& layout,
+                                 const Tensor& output_gradient) {
+  const Shifts shifts(input, weight, layout);
+  const Tensor by_place = padded_to(output_gradient, layout.sources.size(0))
+                              .index_select(0, layout.row_of_place.slice(0, shifts.window));
+  const Tensor of_sums = at::silu_backward(by_place.to(at::kFloat), shifts.sums);
+  const Tensor of_table = of_sums.new_zeros(shifts.table.sizes());
+  Tensors of_taps;
+  for (int64_t tap = 0; tap <= shifts.window; ++tap) {
+    of_taps.push_back((of_sums * shifts.shifted(shifts.table, tap)).sum(0));
+    shifts.shifted(of_table, tap).addcmul_(of_sums, shifts.weights[tap]);
+  }
+  return {of_table.to(input.scalar_type()).index_select(0, layout.place_of_row),
+          at::stack(of_taps, 1).unsqueeze(1)};
 }
 
 }  // namespace onefold::ops

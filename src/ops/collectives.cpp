@@ -57,13 +57,30 @@ Tensor EngineRows::sum_of_own(const Tensor& partial) const {
   return engine_.sum(replicas_ == 1 ? partial : partial.where(is_own_, zero_).flatten(0, 1));
 }
 
-Tensor exchange_rows(const Tensor& rows, const Group& group, const Shape& sent, const Shape& received) {
-  if (group.size() == 1) return rows;
+// Autograd takes the latest op first. So with one op to start the exchange and one to end it, the backward
+// pass of `meanwhile` falls between the two as well.
+Tensor exchange_rows(const Tensor& rows, const Group& group, const Shape& sent, const Shape& received,
+                     const std::function<void()>& meanwhile) {
+  if (group.size() == 1) {
+    meanwhile();
+    return rows;
+  }
+  const auto transit = std::make_shared<Group::Transit>();
+  const auto start = [&] {
+    *transit = group.start_all_to_all(rows, sent, received);
+    return Forward{transit->rows.variable_data(), {}};
+  };
+  const auto finish = [transit] { return std::exchange(*transit, {}).arrived(); };
+  const Tensor arriving = with_gradient(
+      {rows}, start,
+      [finish](const Tensors& /*saved*/, const Tensor& /*gradient*/) { return Tensors{finish()}; });
+  meanwhile();
   return with_gradient(
-      {rows}, [&] { return Forward{group.all_to_all(rows, sent, received), {}}; },
-      [group, sent, received](const Tensors& /*saved*/, const Tensor& gradient) {
+      {arriving}, [&] { return Forward{finish(), {}}; },
+      [transit, group, sent, received](const Tensors& /*saved*/, const Tensor& gradient) {
         // NOLINTNEXTLINE(readability-suspicious-call-argument): the gradient goes the other way
-        return Tensors{group.all_to_all(gradient, received, sent)};
+        *transit = group.start_all_to_all(gradient, received, sent);
+        return Tensors{gradient};
       });
 }
 

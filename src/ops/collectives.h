@@ -40,7 +40,9 @@ class EngineRows {
   Tensor zero_;
 };
 
-// Group::all_to_all, with a gradient.
-Tensor exchange_rows(const Tensor& rows, const Group& group, const Shape& sent, const Shape& received);
+// Group::all_to_all, with a gradient. `meanwhile` runs while the rows travel.
+Tensor exchange_rows(
+    const Tensor& rows, const Group& group, const Shape& sent, const Shape& received,
+    const std::function<void()>& meanwhile = [] {});
 
 }  // namespace onefold::ops

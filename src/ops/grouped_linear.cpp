@@ -37,7 +37,7 @@ void add_gradients(const Tensor& sums, const Tensor& output_gradient, const Tens
                    const Tensor& ends) {
   if (input.size(0) == 0) return;
   if (const auto& kernel = backend().kernels().grouped_weight_gradient) {
-    sums.add_(kernel.run(output_gradient, input, ends));
+    kernel.run(sums, output_gradient, input, ends);
     return;
   }
   for_each_group(ends, [&](int64_t group, int64_t begin, int64_t end) {
@@ -52,8 +52,9 @@ Tensor grouped_linear(const Tensor& input, const Weight& weight, const Tensor& e
     return Forward{grouped_product(input, weight.value.mT(), ends), {weight.trainable() ? input : Tensor()}};
   };
   return with_gradient({input}, forward, [weight, ends](const Tensors& saved, const Tensor& gradient) {
-    if (weight.trainable()) add_gradients(weight.gradient, gradient, saved[0], ends);
-    return Tensors{grouped_product(gradient.contiguous(), weight.value, ends)};
+    const Tensor dense = gradient.contiguous();
+    if (weight.trainable()) add_gradients(weight.gradient, dense, saved[0], ends);
+    return Tensors{grouped_product(dense, weight.value, ends)};
   });
 }
 

@@ -51,7 +51,12 @@ Tensor product(const Tensor& input, const Tensor& weight) {
 Tensor product_reference(const Tensor& input, const Tensor& weight) { return input.mm(weight.t()); }
 
 void add_weight_gradient(const Tensor& sum, const Tensor& output_gradient, const Tensor& input) {
-  add_product(sum, output_gradient.t(), input);
+  const auto& kernel = backend().kernels().weight_gradient;
+  if (kernel && input.size(0) > 0 && input.scalar_type() != at::kFloat) {
+    kernel.run(sum, output_gradient, input);
+  } else {
+    add_product(sum, output_gradient.t(), input);
+  }
 }
 
 }  // namespace onefold::ops

@@ -14,6 +14,9 @@ Tensor gated_rms_norm(const Tensor& input, const Tensor& gate, const Weight& wei
 Tensor gated_rms_norm_reference(const Tensor& input, const Tensor& gate, const Tensor& weight,
                                 double epsilon);
 
+// Of the input, the gate and the weight.
+Tensors gated_norm_gradients_reference(const Tensor& input, const Tensor& gate, const Tensor& weight,
+                                       double epsilon, const Tensor& output_gradient);
 Tensor rms_norm_reference(const Tensor& input, const Tensor& weight, double epsilon);
 
 }  // namespace onefold::ops

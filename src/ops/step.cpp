@@ -43,10 +43,6 @@ Tensors add_norm_reference(const Tensor& residual, const Tensor& branch, const N
   return {sum, rms_norm(sum, norm)};
 }
 
-Tensor gated_norm(const Tensor& input, const Tensor& gate, const Tensor& weight, double epsilon) {
-  return backend().kernels().gated_norm.or_else(gated_rms_norm_reference)(input, gate, weight, epsilon);
-}
-
 Tensor store_keys(const AttentionInputs& inputs, const KvPages& pages, const Tensor& slots) {
   return backend().kernels().store_keys.or_else(store_keys_reference)(inputs, pages, slots);
 }

@@ -12,9 +12,6 @@ namespace onefold::ops {
 Tensors add_norm(const Tensor& residual, const Tensor& branch, const NormWeight& norm);
 Tensors add_norm_reference(const Tensor& residual, const Tensor& branch, const NormWeight& norm);
 
-// gated_rms_norm, with a weight in fp32.
-Tensor gated_norm(const Tensor& input, const Tensor& gate, const Tensor& weight, double epsilon);
-
 // Norms and turns the queries and keys, and puts the keys and values at `slots`, which count tokens through
 // the pages. -> the queries, dense.
 Tensor store_keys(const AttentionInputs& inputs, const KvPages& pages, const Tensor& slots);

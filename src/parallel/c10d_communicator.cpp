@@ -30,6 +30,11 @@ void complete(const char* name, const std::function<Work()>& start) {
   mark_progress();
 }
 
+// Holds the tensors until it is done.
+Pending started(const char* name, const Tensors& tensors, const std::function<Work()>& start) {
+  return [name, tensors, work = guarded(name, start)] { complete(name, [&] { return Work(work); }); };
+}
+
 class C10dCommunicator final : public Communicator {
  public:
   C10dCommunicator(c10d::Backend* backend, Meet meet)
@@ -53,17 +58,15 @@ class C10dCommunicator final : public Communicator {
   }
 
   Pending start_reduce_scatter(const Tensor& output, const Tensor& input) override {
-    constexpr const char* kName = "a reduce-scatter";
     Tensors tensors{output, input};
-    const Work work =
-        guarded(kName, [&] { return after_meeting()._reduce_scatter_base(tensors[0], tensors[1]); });
-    // Holds the tensors until it is done.
-    return [work, tensors] { complete(kName, [&] { return Work(work); }); };
+    return started("a reduce-scatter", tensors,
+                   [&] { return after_meeting()._reduce_scatter_base(tensors[0], tensors[1]); });
   }
 
-  void all_to_all(const Tensor& output, const Tensor& input, Shape output_sizes, Shape input_sizes) override {
+  Pending start_all_to_all(const Tensor& output, const Tensor& input, Shape output_sizes,
+                           Shape input_sizes) override {
     Tensors tensors{output, input};
-    complete("an all-to-all", [&] {
+    return started("an all-to-all", tensors, [&] {
       return after_meeting().alltoall_base(tensors[0], tensors[1], output_sizes, input_sizes);
     });
   }

@@ -27,8 +27,8 @@ class Communicator : public Interface {
   virtual void all_gather(const Tensor& output, const Tensor& input) = 0;
   virtual Pending start_reduce_scatter(const Tensor& output, const Tensor& input) = 0;
   // The sizes are those of each peer's part.
-  virtual void all_to_all(const Tensor& output, const Tensor& input, Shape output_sizes,
-                          Shape input_sizes) = 0;
+  virtual Pending start_all_to_all(const Tensor& output, const Tensor& input, Shape output_sizes,
+                                   Shape input_sizes) = 0;
   // Either may wait for the other, so two ranks must never both send first.
   virtual void send(const Tensor& values, int64_t peer) = 0;
   virtual void receive(const Tensor& values, int64_t peer) = 0;

@@ -43,15 +43,15 @@ Pending Group::start_reduce_scatter(const Tensor& output, const Tensor& rows) co
   return [] {};
 }
 
-Tensor Group::all_to_all(const Tensor& rows, const Shape& sent, const Shape& received) const {
-  if (size_ == 1) return rows;
+Group::Transit Group::start_all_to_all(const Tensor& rows, const Shape& sent, const Shape& received) const {
+  if (size_ == 1) return {rows};
   const auto in_values = [&](Shape counts) {
     for (int64_t& count : counts) count *= c10::multiply_integers(rows.sizes().slice(1));
     return counts;
   };
-  Tensor output = with_rows(rows, c10::sum_integers(received));
-  communicator_->all_to_all(output.view(-1), flat_input(rows), in_values(received), in_values(sent));
-  return output;
+  const Tensor output = with_rows(rows, c10::sum_integers(received));
+  return {output, communicator_->start_all_to_all(output.view(-1), flat_input(rows), in_values(received),
+                                                  in_values(sent))};
 }
 
 void Group::send(const Tensor& values, int64_t peer) const {

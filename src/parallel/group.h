@@ -10,6 +10,17 @@ namespace onefold {
 // case. None of this is differentiable; see ops/collectives.h.
 class Group {
  public:
+  // Rows on their way here.
+  struct Transit {
+    Tensor arrived() const {
+      wait();
+      return rows;
+    }
+
+    Tensor rows;
+    Pending wait = [] {};
+  };
+
   Group() = default;
   Group(int64_t rank, int64_t size, std::shared_ptr<Communicator> communicator)
       : rank_(rank), size_(size), communicator_(std::move(communicator)) {}
@@ -29,7 +40,10 @@ class Group {
   // Sums `rows` [size x n, ...] over the ranks, and leaves this rank's n of them in `output`.
   Pending start_reduce_scatter(const Tensor& output, const Tensor& rows) const;
   // Sends sent[i] consecutive rows to rank i, and returns the received[i] from each, in order.
-  Tensor all_to_all(const Tensor& rows, const Shape& sent, const Shape& received) const;
+  Tensor all_to_all(const Tensor& rows, const Shape& sent, const Shape& received) const {
+    return start_all_to_all(rows, sent, received).arrived();
+  }
+  Transit start_all_to_all(const Tensor& rows, const Shape& sent, const Shape& received) const;
 
   void send(const Tensor& values, int64_t peer) const;
   void receive(const Tensor& values, int64_t peer) const;

@@ -184,7 +184,7 @@ Purposes MemoryPlan::passes(size_t stage, int64_t tokens) const {
   return {{"activations",
            copied_keys + (computed * ((in_flight * kept) +
                                       (layers_at_work * most_working_bytes(own, holdings.layers))))},
-          {"logits", stage + 1 == stages_.size() ? own.head_bytes(scored) : 0},
+          {"logits", stage + 1 == stages_.size() ? own.trained_head_bytes(scored) : 0},
           {"gradient buckets", buckets * kFp32 * (device_.is_host() ? 2 : 1)}};
 }
 

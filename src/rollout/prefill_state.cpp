@@ -2,6 +2,8 @@
 
 #include "device/backend.h"
 #include "ops/attention.h"
+#include "ops/causal_conv.h"
+#include "ops/delta_rule.h"
 #include "ops/step.h"
 
 namespace onefold {
@@ -18,7 +20,7 @@ PrefillState::PrefillState(const KvCache& cache, const Batch& batch,
   if (!cache.has_slots()) return;
   state_slots_ = to_tensor(slots, backend().device());
   conv_layout_ = {batch.offsets, cache.conv_width()};
-  chunk_layout_ = ops::ChunkLayout(batch.offsets);
+  chunk_layout_ = ChunkLayout(batch.offsets);
 }
 
 Tensor PrefillState::attend(int64_t layer, const AttentionInputs& inputs) {

@@ -1,9 +1,8 @@
 #pragma once
 
+#include "device/recurrent_layout.h"
 #include "model/batch.h"
 #include "model/sequence_state.h"
-#include "ops/causal_conv.h"
-#include "ops/delta_rule.h"
 #include "rollout/kv_cache.h"
 
 namespace onefold {
@@ -24,8 +23,8 @@ class PrefillState final : public SequenceState {
   PagedLayout layout_;
   Tensor new_slots_;    // [tokens], among the keys
   Tensor state_slots_;  // [segments]
-  ops::ConvLayout conv_layout_;
-  ops::ChunkLayout chunk_layout_;
+  ConvLayout conv_layout_;
+  ChunkLayout chunk_layout_;
 };
 
 // For a replica that has nothing to prefill while others need its experts. It remembers nothing.

@@ -2,7 +2,6 @@
 
 #include <ATen/ops/cat.h>
 
-#include "model/footprint.h"
 #include "ops/product.h"
 
 namespace onefold {
@@ -42,14 +41,14 @@ ChunkedHead::ChunkedHead(const Decoder& model, Tensor hidden, Tensor targets, Te
                          ScoreRequest request)
     : head_(model.head()),
       vocabulary_(model.vocabulary()),
-      chunk_rows_(head_chunk_rows(model.spec())),
+      steps_(model.spec(), head_.value.element_size(), vocabulary_.group.size()),
       hidden_(std::move(hidden)),
       targets_(std::move(targets)),
       cutoffs_(std::move(cutoffs)),
       request_(request) {}
 
 Tensor ChunkedHead::chunk_of(const Tensor& tensor, int64_t begin) const {
-  return tensor.defined() ? tensor.slice(0, begin, begin + chunk_rows_) : tensor;
+  return tensor.defined() ? tensor.slice(0, begin, begin + steps_.chunk) : tensor;
 }
 
 ops::ScoredLogits ChunkedHead::score_chunk(int64_t begin) const {
@@ -64,7 +63,7 @@ ops::ScoredLogits ChunkedHead::score_chunk(int64_t begin) const {
 TokenScores ChunkedHead::scores() const {
   const c10::NoGradGuard no_graph;
   std::vector<TokenScores> parts;
-  for (int64_t begin = 0; begin < hidden_.size(0); begin += chunk_rows_)
+  for (int64_t begin = 0; begin < hidden_.size(0); begin += steps_.chunk)
     parts.push_back(score_chunk(begin).scores());
   return concatenate(parts);
 }
@@ -75,15 +74,25 @@ ChunkedHead::Backpropagated ChunkedHead::backpropagate(Objective& objective, int
   std::optional<TokenScores> all_gradients;
   if (objective.needs_whole_samples()) all_gradients = differentiate(objective, scores(), first, result.loss);
 
-  for (int64_t begin = 0; begin < hidden_.size(0); begin += chunk_rows_) {
+  const auto chunk_gradient = [&](int64_t begin) {
     ops::ScoredLogits scorer = score_chunk(begin);
     const TokenScores gradients =
         all_gradients ? transformed(*all_gradients, [&](const Tensor& all) { return chunk_of(all, begin); })
                       : differentiate(objective, scorer.scores(), first + begin, result.loss);
-    const Tensor logits_gradient = std::move(scorer).gradient(gradients).to(hidden_.scalar_type());
-    chunk_of(result.hidden_gradient, begin).copy_(ops::multiply(logits_gradient, head_.value));
-    if (head_.trainable())
-      ops::add_weight_gradient(head_.gradient, logits_gradient, chunk_of(hidden_, begin));
+    return std::move(scorer).gradient(gradients);
+  };
+  for (int64_t begin = 0; begin < hidden_.size(0); begin += steps_.span) {
+    const Tensor hidden = hidden_.slice(0, begin, begin + steps_.span);
+    Tensor of_logits;
+    if (hidden.size(0) <= steps_.chunk) {
+      of_logits = chunk_gradient(begin).to(hidden.scalar_type());
+    } else {
+      of_logits = hidden.new_empty({hidden.size(0), head_.value.size(0)});
+      for (int64_t row = 0; row < hidden.size(0); row += steps_.chunk)
+        chunk_of(of_logits, row).copy_(chunk_gradient(begin + row));
+    }
+    result.hidden_gradient.narrow(0, begin, hidden.size(0)).copy_(ops::multiply(of_logits, head_.value));
+    if (head_.trainable()) ops::add_weight_gradient(head_.gradient, of_logits, hidden);
   }
   return result;
 }

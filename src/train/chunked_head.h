@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model/decoder.h"
+#include "model/footprint.h"
 #include "train/objective.h"
 
 namespace onefold {
@@ -27,7 +28,7 @@ class ChunkedHead {
 
   const ops::Weight& head_;
   const ops::VocabularySplit& vocabulary_;
-  int64_t chunk_rows_;
+  HeadSteps steps_;
   Tensor hidden_;
   Tensor targets_;
   Tensor cutoffs_;

@@ -2,6 +2,8 @@
 
 #include "device/backend.h"
 #include "ops/attention.h"
+#include "ops/causal_conv.h"
+#include "ops/delta_rule.h"
 #include "ops/rows.h"
 
 namespace onefold {
@@ -83,11 +85,7 @@ void MicroBatch::lay_out_recurrence(int64_t conv_width) {
   }
   const Offsets offsets(lengths, backend().device());
   conv_layout_ = {offsets, conv_width, parents};
-  if (trunk < 0) {
-    delta_layout_ = ops::ChunkLayout(offsets);
-  } else {
-    delta_layout_ = ops::ForkedLayout(offsets, parents);
-  }
+  delta_layout_ = ChunkLayout(offsets, parents);
 }
 
 void MicroBatch::replay_routes(const ModelSpec& spec) {
@@ -143,8 +141,7 @@ Tensor MicroBatch::convolve(int64_t /*layer*/, const Tensor& input, const Tensor
 }
 
 Tensor MicroBatch::recur(int64_t /*layer*/, const DeltaProjections& inputs) {
-  return std::visit([&](const auto& layout) { return ops::delta_rule(ops::activated(inputs), layout); },
-                    delta_layout_);
+  return ops::delta_rule(ops::activated(inputs), delta_layout_);
 }
 
 }  // namespace onefold

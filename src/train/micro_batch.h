@@ -1,12 +1,9 @@
 #pragma once
 
-#include <variant>
-
+#include "device/recurrent_layout.h"
 #include "model/batch.h"
 #include "model/footprint.h"
 #include "model/sequence_state.h"
-#include "ops/causal_conv.h"
-#include "ops/delta_rule.h"
 #include "train/shares.h"
 
 namespace onefold {
@@ -40,8 +37,8 @@ class MicroBatch final : public SequenceState {
   Batch batch_;
   AttentionLayout layout_;
   Tensor key_rows_;  // [keys]; undefined where nothing is shared
-  ops::ConvLayout conv_layout_;
-  std::variant<ops::ChunkLayout, ops::ForkedLayout> delta_layout_;
+  ConvLayout conv_layout_;
+  ChunkLayout delta_layout_;
   ForwardWork work_;
 };
 

@@ -1,5 +1,6 @@
 // Every kernel of every backend that this machine has, against its reference in fp32 on the CPU.
 
+#include <ATen/Parallel.h>
 #include <ATen/ops/_grouped_mm.h>
 #include <ATen/ops/arange.h>
 
@@ -158,6 +159,19 @@ TEST_P(KernelTest, LargeProductsAcrossBlockEdges) {
     EXPECT_LT(error_of(ops::multiply(on_device(gradient), on_device(weight)), gradient.mm(weight)),
               tolerance());
   }
+}
+
+// More threads than heads or than tiles of columns, so both are divided further.
+TEST_P(KernelTest, ProductsAndAttentionOnManyThreads) {
+  const int usual = at::get_num_threads();
+  at::set_num_threads(13);
+  const KernelSizes sizes{.head = kHeadSize, .hidden = 70, .experts = 1, .expert_width = 50};
+  for (const std::string id : {"attention", "large-products", "grouped-products", "grouped-gradients"}) {
+    if (std::ranges::count(kernels_in_use(backend().kernels(), sizes), id) == 0) continue;
+    const Check check = probe_kernel(id, backend().kernels(), sizes, /*thorough=*/false);
+    EXPECT_TRUE(check.passed() && check.error < 4 * tolerance()) << id << ' ' << check.outcome();
+  }
+  at::set_num_threads(usual);
 }
 
 TEST_P(KernelTest, DropoutDrawsTheSameMask) {

@@ -69,12 +69,13 @@ class ThreadRanks {
       output.fill_(std::nan(""));
       return [output, sum] { output.copy_(sum); };
     }
-    void all_to_all(const Tensor& output, const Tensor& input, Shape output_sizes,
-                    Shape input_sizes) override {
+    Pending start_all_to_all(const Tensor& output, const Tensor& input, Shape output_sizes,
+                             Shape input_sizes) override {
       const Tensors parts = exchange("all-to-all", input.split_with_sizes(input_sizes));
       if (!std::ranges::equal(parts, output_sizes, {}, &Tensor::numel))
         fail("the ranks disagree on an all-to-all's sizes");
-      output.copy_(at::cat(parts));
+      output.view(at::kByte).fill_(0xFF);
+      return [output, parts] { output.copy_(at::cat(parts)); };
     }
     void send(const Tensor& values, int64_t peer) override {
       put(peer, {"send", values.clone()});

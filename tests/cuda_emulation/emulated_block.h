@@ -43,6 +43,27 @@ struct EmulatedBlock : BlockPlace {
     for (int i = 0; i < 4; ++i) sums[i] += products[i];
   }
 
+  // As "ldmatrix" in the manual: lanes 8m to 8m + 7 name the lines of matrix m, and lane l gets its line l /
+  // 4, at columns 2 (l % 4) and the next.
+  template <bool kTransposes>
+  [[gnu::noinline]] Array<uint32_t, 4> matrices(const Bf16* line) const {
+    auto& lines = machine->next_exchange().lines;
+    if (static_cast<size_t>(reinterpret_cast<const char*>(line) - static_cast<char*>(shared)) >=
+        kMostSharedBytes)
+      machine->stop("a matrix outside shared memory");
+    memcpy(lines[lane()].data(), aligned(line, sizeof(lines[0])), sizeof(lines[0]));
+    machine->meet(Meeting::kMatrices);
+    Array<uint32_t, 4> pairs;
+    for (int matrix = 0; matrix < 4; ++matrix) {
+      const auto bits = [&](int column) -> uint32_t {
+        return kTransposes ? lines[(8 * matrix) + column][lane() / 4]
+                           : lines[(8 * matrix) + (lane() / 4)][column];
+      };
+      pairs[matrix] = bits(lane() % 4 * 2) | (bits((lane() % 4 * 2) + 1) << 16U);
+    }
+    return pairs;
+  }
+
   template <typename P>
   P read(const P* place) const {
     P pack;

@@ -15,7 +15,7 @@
 
 namespace onefold::cuda::emulation {
 
-enum class Meeting : uint8_t { kShuffle, kMma, kWarpBarrier, kBlockBarrier, kExit };
+enum class Meeting : uint8_t { kShuffle, kMma, kMatrices, kWarpBarrier, kBlockBarrier, kExit };
 
 // Runs one block at a time, with a fiber for each thread.
 //
@@ -30,6 +30,7 @@ class Multiprocessor {
   // two.
   struct Exchange {
     std::array<uint32_t, kLanes> words;
+    std::array<std::array<uint16_t, 8>, kLanes> lines;
     std::array<std::array<float, 16>, 16> a;  // [row, depth]
     std::array<std::array<float, 8>, 16> b;   // [depth, column]
   };

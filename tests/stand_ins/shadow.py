@@ -19,6 +19,7 @@ from stand_ins import traffic
 _NO_WORK = re.compile(r"aten\.((new_)?empty|set_|resize_|record_stream|_unsafe_view|is_pinned|_pin_memory)")
 _SEQUENCES = (list, tuple)
 _SMALL = 1 << 18  # elements
+_ROUTED = 1 << 22  # probabilities of experts, whose ranking decides where a pass sends its tokens
 _CPU = torch.device("cpu")
 _COMPUTE = ctypes.CFUNCTYPE(ctypes.c_int, c_int64)
 
@@ -281,7 +282,8 @@ class Shadow(TorchDispatchMode):
             return op(*args, **kwargs)
         given = by_name(op, args, kwargs)
         outputs = tensors_in([result, [given.get(name) for name in _written_names(op)]])
-        is_small = all(tensor.numel() <= _SMALL for tensor in tensors_in((args, kwargs, result)))
+        most = _ROUTED if op.overloadpacket is torch.ops.aten.sort else _SMALL
+        is_small = all(tensor.numel() <= most for tensor in tensors_in((args, kwargs, result)))
         if not is_small or all(tensor.is_floating_point() for tensor in outputs):
             for tensor in outputs:
                 if tensor.numel() <= _SMALL and tensor.dtype != torch.uint64:

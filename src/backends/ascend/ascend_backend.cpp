@@ -17,7 +17,7 @@ namespace {
 class AscendBackend final : public Backend {
  public:
   AscendBackend(Runtime& opened, c10::DeviceIndex index, const DeviceProfile& profile)
-      : Backend({at::kPrivateUse1, index}, profile, fused_kernels()),
+      : Backend({at::kPrivateUse1, index}, profile, fused_kernels(profile.dtype)),
         runtime_(opened),
         causal_mask_(make_causal_mask(device())) {}
 

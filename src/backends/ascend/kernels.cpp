@@ -76,10 +76,29 @@ Tensor grouped_product(const Tensor& input, const Tensor& matrices, const Tensor
 }
 
 // The vendor does not say what an empty group's matrix holds.
-Tensor grouped_weight_gradient(const Tensor& output_gradient, const Tensor& input, const Tensor& ends) {
+void add_fp32_gradients(const Tensor& sums, const Tensor& output_gradient, const Tensor& input,
+                        const Tensor& ends) {
   const Tensor begins = at::cat({ends.new_zeros({1}), ends.narrow(0, 0, ends.size(0) - 1)});
-  return grouped_matmul(output_gradient.contiguous().t(), input.contiguous(), ends, GroupedAlong::kDepth)
-      .masked_fill_((begins == ends).view({-1, 1, 1}), 0);
+  sums.add_(grouped_matmul(output_gradient.contiguous().t(), input.contiguous(), ends, GroupedAlong::kDepth)
+                .masked_fill_((begins == ends).view({-1, 1, 1}), 0));
+}
+
+// It takes no fp32 rows.
+void add_gradients(const Tensor& sums, const Tensor& output_gradient, const Tensor& input,
+                   const Tensor& ends) {
+  call_vendor_op(
+      "npu::npu_grouped_matmul_add_",
+      {{"self", sums}, {"x", output_gradient}, {"weight", input}, {"group_list", ends.to(at::kLong)}});
+}
+
+// As one group. The op takes under 65,536 outputs, and a head has more.
+void add_gradient(const Tensor& sum, const Tensor& output_gradient, const Tensor& input) {
+  constexpr int64_t kMostOutputs = 65024;
+  const Tensor end = input.new_full({1}, input.size(0), at::kLong);
+  for (int64_t first = 0; first < sum.size(0); first += kMostOutputs) {
+    add_gradients(sum.slice(0, first, first + kMostOutputs).unsqueeze(0),
+                  output_gradient.slice(1, first, first + kMostOutputs), input, end);
+  }
 }
 
 // bitwise_right_shift would run on the host, and __rshift__ on the card's slow general cores. fp32 holds any
@@ -123,15 +142,20 @@ Tensor rotary(const Tensor& input, const Tensor& cos, const Tensor& sin) {
   return turning == input.size(2) ? turned : at::cat({turned, input.slice(2, turning)}, 2);
 }
 
-Kernels fused_kernels() {
-  return with_step_kernels({.attention = {"npu_fusion_attention", attention},
-                            .rms_norm = {"npu_rms_norm", rms_norm},
-                            .swiglu = {"npu_swiglu", swiglu},
-                            .rotary = {"npu_rotary_mul", rotary},
-                            .grouped_product = {"npu_grouped_matmul", grouped_product},
-                            .grouped_weight_gradient = {"npu_grouped_matmul", grouped_weight_gradient},
-                            .right_shift = {"through float32", right_shift},
-                            .adamw = {"fused", adamw}});
+Kernels fused_kernels(DType dtype) {
+  Kernels kernels{.attention = {"npu_fusion_attention", attention},
+                  .rms_norm = {"npu_rms_norm", rms_norm},
+                  .swiglu = {"npu_swiglu", swiglu},
+                  .rotary = {"npu_rotary_mul", rotary},
+                  .grouped_product = {"npu_grouped_matmul", grouped_product},
+                  .grouped_weight_gradient = {"npu_grouped_matmul", add_fp32_gradients},
+                  .right_shift = {"through float32", right_shift},
+                  .adamw = {"fused", adamw}};
+  if (dtype != at::kFloat) {
+    kernels.grouped_weight_gradient = {"npu_grouped_matmul_add_", add_gradients};
+    kernels.weight_gradient = {"npu_grouped_matmul_add_", add_gradient};
+  }
+  return with_step_kernels(kernels);
 }
 
 Tensor make_causal_mask(at::Device device) {

@@ -6,7 +6,7 @@ namespace onefold::ascend {
 
 // The vendor's fused ops. Which dtypes and sizes each takes depends on the release, and their trials find
 // out.
-Kernels fused_kernels();
+Kernels fused_kernels(DType dtype);
 // Those of a decode step.
 Kernels with_step_kernels(Kernels kernels);
 

@@ -97,6 +97,37 @@ Tensor rms_norm(const Tensor& input, const Tensor& weight, double epsilon) {
                             });
 }
 
+// The weight's is summed by token, so that it does not depend on the threads.
+Tensors gated_norm_gradients(const Tensor& input, const Tensor& gate, const Tensor& weight, double epsilon,
+                             const Tensor& output_gradient) {
+  const int64_t heads = input.size(1);
+  const int64_t size = input.size(2);
+  const Tensors gradients{input.new_empty(input.sizes()), input.new_empty(input.sizes()),
+                          input.new_zeros({input.size(0), size})};
+  const std::array all{Rows(input),        Rows(gate),         Rows(output_gradient),
+                       Rows(gradients[0]), Rows(gradients[1]), Rows(gradients[2])};
+  for_each_row(input.size(0), heads * size, [&, w = values_of(weight)](int64_t token) ONEFOLD_SIMD {
+    float* dw = all[5].at(token);
+    for (int64_t head = 0; head < heads; ++head) {
+      const float* x = all[0].at(token, head);
+      float* dx = all[3].at(token, head);
+      const float scale = inverse_rms(x, size, epsilon);
+      for_each_span(size, [&](Span span) ONEFOLD_SIMD {
+        const Lanes z = span.load(all[1].at(token, head));
+        const Lanes dy = span.load(all[2].at(token, head)) * scale;
+        const Lanes passed = dy * z * sigmoid(z);
+        span.store(dw, span.load(dw) + (passed * span.load(x)));
+        span.store(dx, passed * span.load(w));
+        span.store(all[4].at(token, head), dy * span.load(x) * span.load(w) * silu_slope(z));
+      });
+      const float share = dot(dx, x, size) * scale * scale / static_cast<float>(size);
+      for_each_span(size,
+                    [&](Span span) ONEFOLD_SIMD { span.store(dx, span.load(dx) - (span.load(x) * share)); });
+    }
+  });
+  return {gradients[0], gradients[1], gradients[2].sum(0)};
+}
+
 Tensor swiglu(const Tensor& gate_and_up) {
   const Tensor dense = gate_and_up.contiguous();
   return ops::with_gradient(

@@ -1,4 +1,3 @@
-#include <atomic>
 #include <cmath>
 
 #include "backends/cpu/kernels.h"
@@ -9,7 +8,7 @@
 
 namespace onefold::cpu {
 
-// Flash attention on our own products, for processors on which LibTorch's BLAS stays well below the peak.
+// Flash attention on our own products.
 namespace {
 
 // Queries and keys alike. A pair of blocks stays in the first cache.
@@ -50,13 +49,16 @@ struct HeadRows {
 // log-sum-exp, and for the backward pass the gradients of the output, query, key and value.
 class HeadWorker {
  public:
-  HeadWorker(const Tensors& tensors, const AttentionLayout& layout)
+  HeadWorker(const Tensors& tensors, const AttentionLayout& layout, int64_t parts)
       : tensors_(tensors),
         layout_(layout),
+        parts_(parts),
         size_(tensors[0].size(2)),
         scale_(static_cast<float>(ops::attention_scale(tensors[0]))) {}
 
-  void select(int64_t sequence, int64_t head) {
+  // The parts of a head take turns at its blocks of queries.
+  void select(int64_t sequence, int64_t head, int64_t part) {
+    part_ = part;
     sequence_ = sequence;
     head_ = head;
     queries_ = layout_.queries.length(sequence);
@@ -72,7 +74,7 @@ class HeadWorker {
     scores_.resize(kBlock * stride);
     const HeadRows output = by_query(kOutput);
     const HeadRows logsumexp = by_query(kLogSumExp);
-    for (int64_t first = 0; first < queries_; first += kBlock) {
+    for (int64_t first = part_ * kBlock; first < queries_; first += parts_ * kBlock) {
       const int64_t rows = std::min(kBlock, queries_ - first);
       const int64_t keys = past_ + first + rows;
       for (int64_t key = 0; key < keys; key += kBlock)
@@ -92,22 +94,22 @@ class HeadWorker {
     by_key(kKey).copy_to(key_);
     by_key(kValue).transpose_to(value_columns_, 1);
     by_query(kOutputGradient).copy_to(output_gradient_);
-    query_gradient_.assign(query_.size(), 0);
     key_gradient_.assign(key_.size(), 0);
     value_gradient_.assign(key_.size(), 0);
     const HeadRows output = by_query(kOutput);
     const HeadRows logsumexp = by_query(kLogSumExp);
-    for (int64_t first = 0; first < queries_; first += kBlock) {
+    for (int64_t first = part_ * kBlock; first < queries_; first += parts_ * kBlock) {
       const int64_t rows = std::min(kBlock, queries_ - first);
       for (int64_t row = 0; row < rows; ++row) {
         logsumexp_[row] = *logsumexp[first + row];
         mean_gradient_[row] = dot(output[first + row], &output_gradient_[(first + row) * size_], size_);
       }
+      query_gradient_.assign(rows * size_, 0);
       for (int64_t key = 0; key < past_ + first + rows; key += kBlock) differentiate_block(first, rows, key);
+      write(query_gradient_, by_query(kQueryGradient), first);
     }
-    write(query_gradient_, by_query(kQueryGradient));
-    write(key_gradient_, {tensors_[kKeyGradient], layout_.keys, sequence_, head_});
-    write(value_gradient_, {tensors_[kValueGradient], layout_.keys, sequence_, head_});
+    write(key_gradient_, {tensors_[kKeyGradient], layout_.keys, sequence_, (head_ * parts_) + part_});
+    write(value_gradient_, {tensors_[kValueGradient], layout_.keys, sequence_, (head_ * parts_) + part_});
   }
 
  private:
@@ -129,8 +131,9 @@ class HeadWorker {
             head_ / (tensors_[kQuery].size(1) / tensors_[kKey].size(1))};
   }
 
-  static void write(const std::vector<float>& dense, const HeadRows& to) {
-    for (int64_t row = 0; row < to.count; ++row) std::copy_n(&dense[row * to.size], to.size, to[row]);
+  static void write(const std::vector<float>& dense, const HeadRows& to, int64_t first = 0) {
+    for (int64_t row = 0; row * to.size < std::ssize(dense); ++row)
+      std::copy_n(&dense[row * to.size], to.size, to[first + row]);
   }
 
   // Some rows against the block of columns that starts at `key`, in whole vectors up to `keys`.
@@ -192,7 +195,7 @@ class HeadWorker {
                     size_,
                     kTransposed}
         .add();
-    UnpackedProduct{{&query_gradient_[of_queries], size_},
+    UnpackedProduct{{query_gradient_.data(), size_},
                     {score_gradients_.data(), kBlock},
                     {&key_[of_keys], size_},
                     rows,
@@ -203,10 +206,12 @@ class HeadWorker {
 
   const Tensors& tensors_;
   const AttentionLayout& layout_;
+  int64_t parts_;
   int64_t size_;
   float scale_;
   int64_t sequence_ = 0;
   int64_t head_ = 0;
+  int64_t part_ = 0;
   int64_t queries_ = 0;
   int64_t past_ = 0;  // keys before the first query
   std::vector<float> query_, key_, value_, key_columns_, value_columns_, scores_;
@@ -217,17 +222,20 @@ class HeadWorker {
   std::array<float, kBlock> mean_gradient_{};
 };
 
-// Sequences differ in length, so each thread takes the next head that is left.
+// With too few heads to give each thread two tasks, heads are divided.
+int64_t parts_of_a_head(const Tensor& query, const AttentionLayout& layout) {
+  const int64_t wanted = ceil_div(2 * at::get_num_threads(), layout.queries.sequences() * query.size(1));
+  return std::min(wanted, ceil_div(layout.queries.longest, kBlock));
+}
+
 void for_each_head(const Tensors& tensors, const AttentionLayout& layout, void (HeadWorker::*pass)()) {
   const int64_t heads = tensors[0].size(1);
-  const int64_t tasks = layout.queries.sequences() * heads;
-  std::atomic<int64_t> next = 0;
-  at::parallel_for(0, tasks, /*grain_size=*/1, [&](int64_t /*begin*/, int64_t /*end*/) {
-    HeadWorker worker(tensors, layout);
-    for (int64_t task = next++; task < tasks; task = next++) {
-      worker.select(task / heads, task % heads);
+  const int64_t parts = parts_of_a_head(tensors[0], layout);
+  share_tasks(layout.queries.sequences() * heads * parts, [&] {
+    return [&, worker = HeadWorker(tensors, layout, parts)](int64_t task) mutable {
+      worker.select(task / parts / heads, task / parts % heads, task % parts);
       (worker.*pass)();
-    }
+    };
   });
 }
 
@@ -242,8 +250,9 @@ Tensor blocked_attention(const Tensor& query, const Tensor& key, const Tensor& v
     return ops::Forward{tensors[3], tensors};
   };
   return ops::with_gradient({query, key, value}, forward, [layout](Tensors tensors, const Tensor& gradient) {
-    // Each query head has its own term of its KV head's gradients.
-    const Tensor terms = gradient.new_empty({2, tensors[1].size(0), gradient.size(1), gradient.size(2)});
+    // Each part of a query head has its own term of its KV head's gradients.
+    const Tensor terms = gradient.new_empty(
+        {2, tensors[1].size(0), gradient.size(1) * parts_of_a_head(gradient, layout), gradient.size(2)});
     const Tensor query_gradient = gradient.new_empty(gradient.sizes());
     tensors.insert(tensors.end(), {with_dense_rows(gradient), query_gradient, terms[0], terms[1]});
     for_each_head(tensors, layout, &HeadWorker::backward);

@@ -20,15 +20,6 @@ extern "C" [[gnu::weak, gnu::visibility("default")]] void mkl_serv_free_buffers(
 namespace onefold::cpu {
 namespace {
 
-// MKL is tuned for Intel's processors. Our own product is not made for many threads.
-bool blas_is_slow() {
-#ifdef __x86_64__
-  return __builtin_cpu_is("amd") && at::get_num_threads() <= 8;
-#else
-  return false;
-#endif
-}
-
 // BLAS rounds a column by its place and by the number of rows, so equal routers would not tie, and a token
 // could go to one expert in decode and to another in training.
 Tensor router_logits_in_fp64(const Tensor& input, const Tensor& weight) {
@@ -57,8 +48,17 @@ Kernels choose_kernels(DType dtype) {
     kernels.logits_gradient = {"vectorised", logits_gradient};
     kernels.draw = {"vectorised", draw};
     kernels.narrow_product = {"vectorised", narrow_product};
-    if (blas_is_slow()) {
-      kernels.large_product = {"blocked", blocked_product};
+    kernels.sum_choices = {"vectorised", sum_choices};
+    kernels.choice_gradients = {"vectorised", choice_gradients};
+    kernels.convolve = {"vectorised", convolve};
+    kernels.conv_gradients = {"vectorised", conv_gradients};
+    kernels.gated_norm_gradients = {"vectorised", gated_norm_gradients};
+    // On aarch64, LibTorch's BLAS uses instructions that our vectors do not.
+    if (kIsX86) {
+      const char* const name = has_wide_simd() ? "AVX-512" : "AVX2";
+      kernels.large_product = {name, blocked_product};
+      kernels.grouped_product = {name, grouped_product};
+      kernels.grouped_weight_gradient = {name, grouped_weight_gradient};
       kernels.attention = {"blocked flash", blocked_attention};
     }
   }

@@ -12,11 +12,22 @@ Tensor blocked_attention(const Tensor& query, const Tensor& key, const Tensor& v
                          const AttentionLayout& layout);
 void blocked_product(const Tensor& result, const Tensor& left, const Tensor& right, bool accumulate);
 void narrow_product(const Tensor& result, const Tensor& left, const Tensor& right, bool accumulate);
+Tensor grouped_product(const Tensor& input, const Tensor& matrices, const Tensor& ends);
+void grouped_weight_gradient(const Tensor& sums, const Tensor& output_gradient, const Tensor& input,
+                             const Tensor& ends);
 Tensor thin_product(const Tensor& input, const Tensor& weight);
 Tensor rms_norm(const Tensor& input, const Tensor& weight, double epsilon);
 Tensor swiglu(const Tensor& gate_and_up);
 Tensor rotary(const Tensor& input, const Tensor& cos, const Tensor& sin);
 Tensor dropout(const Tensor& input, const Tensor& row_keys, double probability, int64_t first_feature);
+Tensor sum_choices(const Tensor& rows, const Tensor& places, const Tensor& weights);
+Tensors choice_gradients(const Tensor& rows, const Tensor& places, const Tensor& weights,
+                         const Tensor& output_gradient);
+Tensor convolve(const Tensor& rows, const Tensor& weight, const ConvLayout& layout);
+Tensors conv_gradients(const Tensor& input, const Tensor& weight, const ConvLayout& layout,
+                       const Tensor& output_gradient);
+Tensors gated_norm_gradients(const Tensor& input, const Tensor& gate, const Tensor& weight, double epsilon,
+                             const Tensor& output_gradient);
 Tensor token_scores(const Tensor& logits, const Tensor& targets, double temperature);
 Tensor logits_gradient(const Tensor& logits, const Tensor& targets, double temperature, const Tensor& scores,
                        const Tensor& gradients);

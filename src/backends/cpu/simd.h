@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -9,15 +10,20 @@
 #include <numbers>
 
 #include <ATen/Parallel.h>
+#include <ATen/Version.h>
 
 namespace onefold::cpu {
 
 // Marks a function or lambda that may use vector instructions which not every processor of its kind has. The
 // vectors are the compiler's own, so one source gives AVX2 on x86-64 and NEON on aarch64.
 #ifdef __x86_64__
+constexpr bool kIsX86 = true;
 #define ONEFOLD_SIMD __attribute__((target("avx2,fma"), flatten))
+#define ONEFOLD_WIDE_SIMD __attribute__((target("avx2,fma,avx512f,avx512vl"), flatten))
 #else
+constexpr bool kIsX86 = false;
 #define ONEFOLD_SIMD __attribute__((flatten))
+#define ONEFOLD_WIDE_SIMD ONEFOLD_SIMD
 #endif
 
 inline bool simd_supported() {
@@ -28,9 +34,17 @@ inline bool simd_supported() {
 #endif
 }
 
+// AVX-512, unless ATEN_CPU_CAPABILITY rules it out. Products use it; all else is bound by memory.
+inline bool has_wide_simd() {
+  static const bool has = at::get_cpu_capability() == "AVX512";
+  return has;
+}
+
 constexpr int64_t kLanes = 8;
 using Lanes = float __attribute__((vector_size(kLanes * sizeof(float))));
 using BitLanes = uint32_t __attribute__((vector_size(kLanes * sizeof(float))));
+using WideLanes = float __attribute__((vector_size(2 * kLanes * sizeof(float))));
+
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 // Up to kLanes neighbouring places of a row.
@@ -61,6 +75,26 @@ void for_each_row(int64_t rows, int64_t width, const auto& use) {
   at::parallel_for(0, rows, (kValuesPerTask / (width + 1)) + 1, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) use(row);
   });
+}
+
+// For tasks of unequal size: each thread takes the next one that is left. Returns when all are done.
+// `make_worker` is called on each thread, and gives the function of a task's number.
+void share_tasks(int64_t tasks, const auto& make_worker) {
+  std::atomic<int64_t> next = 0;
+  at::parallel_for(0, tasks, /*grain_size=*/1, [&](int64_t /*begin*/, int64_t /*end*/) {
+    auto worker = make_worker();
+    for (int64_t task = next++; task < tasks; task = next++) worker(task);
+  });
+}
+
+// Places from kLanes on are the second vector's.
+template <uint32_t... kPlaces>
+ONEFOLD_SIMD Lanes shuffled(Lanes first, Lanes second) {
+#ifdef __clang__
+  return __builtin_shufflevector(first, second, kPlaces...);
+#else
+  return __builtin_shuffle(first, second, BitLanes{kPlaces...});
+#endif
 }
 
 ONEFOLD_SIMD inline float sum_of(Lanes x) {
@@ -99,6 +133,11 @@ ONEFOLD_SIMD inline Lanes exponential(Lanes x) {
 }
 
 ONEFOLD_SIMD inline Lanes sigmoid(Lanes x) { return 1 / (1 + exponential(-x)); }
+
+ONEFOLD_SIMD inline Lanes silu_slope(Lanes x) {
+  const Lanes open = sigmoid(x);
+  return open * (1 + (x * (1 - open)));
+}
 
 ONEFOLD_SIMD inline float inverse_rms(const float* row, int64_t width, double epsilon) {
   return 1 / std::sqrt((dot(row, row, width) / static_cast<float>(width)) + static_cast<float>(epsilon));

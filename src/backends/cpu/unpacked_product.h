@@ -15,6 +15,10 @@ struct UnpackedProduct {
     int64_t stride;
   };
 
+  // The sums that it keeps in registers at once.
+  static constexpr int64_t kTileRows = 6;
+  static int64_t tile_columns();
+
   void assign() const { run(/*accumulate=*/false); }
   void add() const { run(/*accumulate=*/true); }
   void run(bool accumulate) const;

@@ -14,10 +14,13 @@ namespace onefold::cuda {
 
 constexpr const char* kOwnKernelName = "own";
 void add_training_kernels(Kernels& kernels);
-void add_norm_kernels(Kernels& kernels);
+void add_norm_kernels(Kernels& kernels, const KernelSizes& sizes);
 void add_attention_kernels(Kernels& kernels);
 void add_recurrent_kernels(Kernels& kernels);
 void add_expert_kernels(Kernels& kernels);
+void add_convolution_kernels(Kernels& kernels, const KernelSizes& sizes);
+void add_delta_kernel(Kernels& kernels, DType dtype, const KernelSizes& sizes);
+void add_grouped_kernels(Kernels& kernels, DType dtype, const KernelSizes& sizes);
 void add_draw_kernel(Kernels& kernels);
 
 // The launcher that with_own_kernels() was last given.
@@ -73,6 +76,12 @@ inline bool comes_in_packs(int64_t pack, std::initializer_list<Tensor> tensors) 
            is_whole(tensor.size(-1)) &&
            std::ranges::all_of(tensor.strides().slice(0, tensor.dim() - 1), is_whole);
   });
+}
+
+// For kernels that take only packs of 8. It copies if it must.
+inline Tensor in_packs(const Tensor& tensor) {
+  return tensor.stride(-1) == 1 && comes_in_packs(8, {tensor}) ? tensor
+                                                               : tensor.clone(at::MemoryFormat::Contiguous);
 }
 
 inline int extent(const Tensor& tensor, int64_t dimension) {

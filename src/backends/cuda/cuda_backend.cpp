@@ -9,6 +9,7 @@
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/_fused_rms_norm.h>
 #include <ATen/ops/_grouped_mm.h>
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/zeros.h>
 
 #include "backends/cuda/driver.h"
@@ -62,19 +63,25 @@ Tensor grouped_mm(const Tensor& input, const Tensor& matrices, const Tensor& end
   return at::_grouped_mm(input, matrices, ends);
 }
 
+void add_in_product(const Tensor& sum, const Tensor& output_gradient, const Tensor& input) {
+  Tensor result = sum;
+  at::addmm_out(result, sum, output_gradient.t(), input, at::kFloat);
+}
+
 // Its trial takes away flash attention where the dtype, the card or the head size rules it out.
 Kernels choose_kernels(const Card& card, DType dtype, const KernelSizes& sizes) {
   Kernels kernels;
   kernels.attention = {"flash", flash_attention};
   kernels.rms_norm = {"fused", fused_rms_norm};
   kernels.adamw = {"fused", fused_adamw};
-  // Elsewhere it is a loop over the groups too.
+  if (dtype != at::kFloat) kernels.weight_gradient = {"cuBLAS", add_in_product};
+  // Elsewhere it waits, and loops over the groups.
   if (dtype == at::kBFloat16 && card.compute_major == 9 && sizes.experts < 1024 && sizes.hidden % 8 == 0 &&
       sizes.expert_width % 8 == 0) {
     kernels.grouped_product = {"grouped", grouped_mm};
   }
   if (host_has_graphs()) kernels.graphs = {"CUDA graph", host_graph_pool};
-  return with_own_kernels(kernels);
+  return with_own_kernels(kernels, dtype, sizes);
 }
 
 class CudaBackend final : public Backend {
@@ -110,7 +117,7 @@ class CudaBackend final : public Backend {
 int64_t device_count() { return at::hasCUDA() ? at::detail::getCUDAHooks().deviceCount() : 0; }
 
 DeviceProfile profile(DType dtype, int64_t index) {
-  const bool has_own_kernels = static_cast<bool>(with_own_kernels({}).paged_decode);
+  const bool has_own_kernels = card_launcher() != nullptr;
   return {.kind = "cuda",
           .ray_resource = "GPU",
           .dtype = dtype,

@@ -42,10 +42,9 @@ class LoadedKernels {
     void* module = nullptr;
     call_driver("cuModuleLoadData", &module, static_cast<const void*>(onefold_cuda_fatbin));
     // All at once, since loading a function later could wait for the device in the middle of a step.
-#define ONEFOLD_SYMBOL(symbol, ...) #symbol,
-    for (const char* symbol : {ONEFOLD_CUDA_KERNEL_LIST(ONEFOLD_SYMBOL)})
-      call_driver("cuModuleGetFunction", &functions_[symbol], module, symbol);
-#undef ONEFOLD_SYMBOL
+#define ONEFOLD_LOAD(symbol, ...) load(module, #symbol, shared_bytes_of<__VA_ARGS__>());
+    ONEFOLD_CUDA_KERNEL_LIST(ONEFOLD_LOAD)
+#undef ONEFOLD_LOAD
   }
 
   // One of autograd's threads may have no context yet.
@@ -58,6 +57,13 @@ class LoadedKernels {
   void* function(const char* symbol) const { return functions_.at(symbol); }
 
  private:
+  void load(void* module, const char* symbol, int64_t shared_bytes) {
+    constexpr int kMaxDynamicSharedSize = 8;
+    call_driver("cuModuleGetFunction", &functions_[symbol], module, symbol);
+    call_driver("cuFuncSetAttribute", functions_[symbol], kMaxDynamicSharedSize,
+                static_cast<int>(shared_bytes));
+  }
+
   void* context_ = nullptr;
   std::map<std::string_view, void*> functions_;
 };

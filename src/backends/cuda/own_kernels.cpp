@@ -14,14 +14,17 @@ std::atomic<Launcher> launcher_of_process = nullptr;
 
 Launcher chosen_launcher() { return launcher_of_process; }
 
-Kernels with_own_kernels(Kernels kernels, Launcher launcher) {
+Kernels with_own_kernels(Kernels kernels, DType dtype, const KernelSizes& sizes, Launcher launcher) {
   if (launcher == nullptr) return kernels;
   launcher_of_process = launcher;
   add_training_kernels(kernels);
-  add_norm_kernels(kernels);
+  add_norm_kernels(kernels, sizes);
   add_attention_kernels(kernels);
   add_recurrent_kernels(kernels);
   add_expert_kernels(kernels);
+  add_convolution_kernels(kernels, sizes);
+  add_delta_kernel(kernels, dtype, sizes);
+  add_grouped_kernels(kernels, dtype, sizes);
   add_draw_kernel(kernels);
   return kernels;
 }

@@ -34,11 +34,35 @@ Tensor own_gated_norm(const Tensor& input, const Tensor& gate, const Tensor& wei
   return output;
 }
 
+Tensors own_gated_norm_gradients(const Tensor& input, const Tensor& gate, const Tensor& weight,
+                                 double epsilon, const Tensor& output_gradient) {
+  const int64_t strips = ceil_div(input.size(0) * input.size(1), GatedNormGradients<float>::kStrip);
+  const Tensors gradients{new_output(input, input.sizes()), new_output(input, input.sizes()),
+                          new_output(weight, {strips, input.size(2)})};
+  with_type_of(input, [&]<typename T> {
+    start_warps(GatedNormGradients<T>{.input = as_heads<const T>(input),
+                                      .gate = as_heads<const T>(gate),
+                                      .weight = dense<float>(weight),
+                                      .of_output = dense<T>(output_gradient),
+                                      .of_input = dense<T>(gradients[0]),
+                                      .of_gate = dense<T>(gradients[1]),
+                                      .of_weight = dense<float>(gradients[2]),
+                                      .epsilon = static_cast<float>(epsilon),
+                                      .rows = extent(input, 0),
+                                      .heads = extent(input, 1),
+                                      .size = extent(input, 2)},
+                strips);
+  });
+  return {gradients[0], gradients[1], gradients[2].sum(0)};
+}
+
 }  // namespace
 
-void add_norm_kernels(Kernels& kernels) {
+void add_norm_kernels(Kernels& kernels, const KernelSizes& sizes) {
   kernels.add_norm = {kOwnKernelName, own_add_norm};
   kernels.gated_norm = {kOwnKernelName, own_gated_norm};
+  if (sizes.delta_value <= GatedNormGradients<float>::kMostSize)
+    kernels.gated_norm_gradients = {kOwnKernelName, own_gated_norm_gradients};
 }
 
 }  // namespace onefold::cuda

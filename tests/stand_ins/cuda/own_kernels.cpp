@@ -8,7 +8,7 @@
 #include <cstring>
 #include <map>
 
-#include "cuda/own_traffic.h"
+#include "cuda/own_training_traffic.h"
 #include "driver/memory.h"
 
 namespace stand_in::cuda {

@@ -23,7 +23,7 @@ int64_t size_of(auto... counts) {
   return (int64_t{sizeof(T)} * ... * counts);
 }
 
-// Only kernels of the training pass are left without.
+// Of kernels that no count depends on.
 inline Traffic traffic_of(const auto& /*kernel*/, int64_t /*blocks*/) { return {}; }
 
 template <typename T>

@@ -1,1 +1,1 @@
-"""What a decode step asks of an accelerator, counted on the stand-ins."""
+"""What a decode step and a training pass ask of an accelerator, counted on the stand-ins."""

@@ -1,4 +1,4 @@
-"""Runs `onefold generate` for each case, with default options and without values, for rank 0's trace."""
+"""Runs the ledger's jobs without values, for rank 0's trace. Sampling has default options."""
 
 import json
 import socket
@@ -49,7 +49,7 @@ def _run_ranks(stand_in, ranks, jobs, settings):
     store = dist.TCPStore(
         address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    environment = stand_in.environment(cards=ranks, mib=stand_in.card_mib, trace=True, **settings)
+    environment = stand_in.environment(cards=ranks, trace=True, **{"mib": stand_in.card_mib} | settings)
     log = jobs.with_name("log")
     with ExitStack() as stack:
         output = stack.enter_context(log.open("w"))
@@ -58,10 +58,22 @@ def _run_ranks(stand_in, ranks, jobs, settings):
             place = Place(rank, ranks, rank, ranks, hosts=1).as_variables(address, store.port, 0)
             command = [sys.executable, "-m", "stand_ins.ledger.rank", jobs]
             own = environment | (place if ranks > 1 else {}) | {"OMP_NUM_THREADS": "1"}
-            processes.append(stack.enter_context(subprocess.Popen(command, env=own, stderr=output)))
+            process = subprocess.Popen(command, env=own, stdout=output, stderr=output)
+            processes.append(stack.enter_context(process))
             stack.callback(processes[-1].kill)
         assert not any(process.wait(_SECONDS) for process in processes), log.read_text()
     return log.read_text()
+
+
+def run_jobs(stand_in, ranks, jobs, settings):
+    """Returns rank 0's events by job, and what the ranks printed."""
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "jobs.json").write_text(json.dumps(jobs))
+        printed = _run_ranks(stand_in, ranks, Path(scratch, "jobs.json"), settings)
+    trace = stand_in.traces()[0]
+    starts = [index for index, event in enumerate(trace) if event.kind == "job"]
+    ends = [*starts[1:], None]
+    return {trace[start].name: trace[start:end] for start, end in zip(starts, ends, strict=True)}, printed
 
 
 def traces_of(stand_in, cases, settings):
@@ -73,14 +85,9 @@ def traces_of(stand_in, cases, settings):
                 f"{case} {rule}": _arguments(case, rule, Path(scratch, f"{index}"))
                 for index, (case, rule) in enumerate(product(together, RULES))
             }
-            Path(scratch, "jobs.json").write_text(json.dumps(jobs))
-            printed = _run_ranks(stand_in, ranks, Path(scratch, "jobs.json"), settings)
+            by_job, printed = run_jobs(stand_in, ranks, jobs, settings)
         warnings = sorted(
             {line for line in printed.splitlines() if line.startswith(("warning", "kernel ", "fallback"))}
         )
-        trace = stand_in.traces()[0]
-        starts = [index for index, event in enumerate(trace) if event.kind == "job"]
-        ends = [*starts[1:], None]
-        by_job = {trace[start].name: trace[start:end] for start, end in zip(starts, ends, strict=True)}
         for case in together:
             yield case, {rule: by_job[f"{case} {rule}"] for rule in RULES}, warnings

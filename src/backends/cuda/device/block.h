@@ -6,6 +6,7 @@
 //   sync(), sync_warp()     barriers, which every thread of the block or the warp must reach
 //   shuffle(bits, lane)     that lane's bits; the whole warp takes part
 //   mma(sums, a, b0, b1)    mma.sync m16n8k16 in bf16, with PTX's fragments
+//   matrices<t>(line)       ldmatrix of four 8 x 8 matrices of bf16 in shared memory, transposed if t
 //   read(p), write(p, x)    one access of up to 16 bytes, which must be aligned to its size
 //   stream(p)               the same read, of bytes that no kernel is writing and that are wanted once
 //   add(p, x)               an atomic addition of uint32_t in shared memory; returns the old value
@@ -28,8 +29,8 @@
 namespace onefold::cuda {
 
 constexpr int kLanes = 32;
-// What every card gives a block without being asked for more.
-constexpr int64_t kMostSharedBytes = int64_t{48} << 10U;
+// What every card since Ampere gives a block that asks for it.
+constexpr int64_t kMostSharedBytes = int64_t{99} << 10U;
 
 struct BlockPlace {
   ONEFOLD_DEVICE int lane() const { return thread & (kLanes - 1); }

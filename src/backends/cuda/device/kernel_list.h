@@ -1,8 +1,12 @@
 #pragma once
 
 #include "backends/cuda/device/activations.h"
+#include "backends/cuda/device/choices.h"
+#include "backends/cuda/device/convolution.h"
+#include "backends/cuda/device/delta_gradients.h"
 #include "backends/cuda/device/draw.h"
 #include "backends/cuda/device/experts.h"
+#include "backends/cuda/device/grouped.h"
 #include "backends/cuda/device/logits.h"
 #include "backends/cuda/device/norms.h"
 #include "backends/cuda/device/recurrent.h"
@@ -19,6 +23,20 @@
   ONEFOLD_IN_BOTH_TYPES(X, Rotary)                                \
   ONEFOLD_IN_BOTH_TYPES(X, TokenScores)                           \
   ONEFOLD_IN_BOTH_TYPES(X, LogitsGradient)                        \
+  ONEFOLD_ALSO_PACKED(X, Convolve, 4)                             \
+  ONEFOLD_ALSO_PACKED(X, ConvGradients, 4)                        \
+  X(onefold_UnitVectors_bf16, UnitVectors)                        \
+  X(onefold_PrepareChunks_bf16, PrepareChunks)                    \
+  X(onefold_DeltaForward_bf16, DeltaForward)                      \
+  X(onefold_DeltaBackward_bf16, DeltaBackward)                    \
+  X(onefold_ChunkGradients_bf16, ChunkGradients)                  \
+  X(onefold_UnitGradients_bf16, UnitGradients)                    \
+  ONEFOLD_IN_BOTH_TYPES(X, GatedNormGradients)                    \
+  X(onefold_GroupedProduct_bf16, GroupedProduct<false>)           \
+  X(onefold_GroupedProduct_transposed, GroupedProduct<true>)      \
+  X(onefold_GroupedGradient_bf16, GroupedGradient)                \
+  ONEFOLD_ALSO_PACKED(X, SumRows, 8)                              \
+  ONEFOLD_ALSO_PACKED(X, ChoiceGradients, 8)                      \
   ONEFOLD_ALSO_PACKED(X, AddNorm, 8)                              \
   ONEFOLD_IN_BOTH_TYPES(X, GatedNorm)                             \
   ONEFOLD_IN_BOTH_TYPES(X, StoreKeys)                             \

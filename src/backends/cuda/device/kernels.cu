@@ -18,6 +18,24 @@ struct GpuBlock : BlockPlace {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
   }
 
+  template <bool kTransposes>
+  ONEFOLD_DEVICE Array<uint32_t, 4> matrices(const Bf16* line) const {
+    const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(line));
+    Array<uint32_t, 4> x;
+    if constexpr (kTransposes) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                   : "r"(address)
+                   : "memory");
+    } else {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                   : "r"(address)
+                   : "memory");
+    }
+    return x;
+  }
+
   // Through uint4, since the compiler may split the copy of a struct.
   template <typename P>
   ONEFOLD_DEVICE P read(const P* place) const {

@@ -114,4 +114,66 @@ struct GatedNorm {
   int size;
 };
 
+// A warp for each strip of heads, of at most kMostSize values each.
+template <typename T>
+struct GatedNormGradients {
+  static constexpr int kThreads = 128;
+  static constexpr int kStrip = 32;
+  static constexpr int kMostSize = kHeadBatch * kLanes;
+  using Own = Array<float, kHeadBatch>;
+
+  ONEFOLD_DEVICE void operator()(const auto& block) const {
+    const int first = block.grid_warp() * kStrip;
+    if (first >= rows * heads) return;
+    const auto own_of = [&](const auto* head) {
+      Own own{};
+      for_own(block, [&](int j, int i) { own[j] = load(head[i]); });
+      return own;
+    };
+    const Own factors = own_of(weight);
+    Own of_factors{};
+    for (int item = first; item < lesser(first + kStrip, rows * heads); ++item) {
+      const int64_t start = int64_t{item} * size;
+      const Own x = own_of(input(item / heads, item % heads));
+      const Own z = own_of(gate(item / heads, item % heads));
+      const Own gradient = own_of(of_output + start);
+      Own passed{};
+      float squares = 0;
+      float along = 0;
+      for_own(block, [&](int j, int /*i*/) {
+        passed[j] = gradient[j] * silu(z[j]);
+        squares += x[j] * x[j];
+        along += passed[j] * factors[j] * x[j];
+      });
+      const float scale = inverse_rms(over_lanes(block, squares, Sum{}), size, epsilon);
+      along = quotient(over_lanes(block, along, Sum{}) * scale * scale, static_cast<float>(size));
+      for_own(block, [&](int j, int i) {
+        of_factors[j] += passed[j] * x[j] * scale;
+        store(of_input[start + i], ((passed[j] * factors[j]) - (x[j] * along)) * scale);
+        store(of_gate[start + i], gradient[j] * x[j] * scale * factors[j] * silu_slope(z[j]));
+      });
+    }
+    for_own(block, [&](int j, int i) { of_weight[(int64_t{block.grid_warp()} * size) + i] = of_factors[j]; });
+  }
+
+  // use(number among the lane's values, place in the head)
+  ONEFOLD_DEVICE void for_own(const BlockPlace& block, auto use) const {
+    ONEFOLD_UNROLL
+    for (int j = 0; j < kHeadBatch; ++j)
+      if (block.lane() + (j * kLanes) < size) use(j, block.lane() + (j * kLanes));
+  }
+
+  Heads<const T> input;
+  Heads<const T> gate;
+  const float* weight;
+  const T* of_output;
+  T* of_input;
+  T* of_gate;
+  float* of_weight;  // [strips, size]
+  float epsilon;
+  int rows;
+  int heads;
+  int size;
+};
+
 }  // namespace onefold::cuda

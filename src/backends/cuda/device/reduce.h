@@ -56,15 +56,21 @@ ONEFOLD_DEVICE T over_block(const auto& block, T value, auto combine) {
   return result;
 }
 
-// Of the integers of all earlier threads.
+// Of this lane and the earlier ones.
 template <typename T>
-ONEFOLD_DEVICE T sum_before(const auto& block, T value) {
-  T sum = value;
+ONEFOLD_DEVICE T sum_through_lane(const auto& block, T sum) {
   ONEFOLD_UNROLL
   for (int distance = 1; distance < kLanes; distance *= 2) {
     const T earlier = from_lane(block, sum, greater(block.lane() - distance, 0));
     if (block.lane() >= distance) sum = sum + earlier;
   }
+  return sum;
+}
+
+// Of the integers of all earlier threads.
+template <typename T>
+ONEFOLD_DEVICE T sum_before(const auto& block, T value) {
+  T sum = sum_through_lane(block, value);
   const T* results = share_among_warps(block, sum);
   for (int warp = 0; warp < block.warp(); ++warp) sum = sum + results[warp];
   block.sync();

@@ -102,6 +102,11 @@ ONEFOLD_DEVICE float inverse_root(float value) {
 
 ONEFOLD_DEVICE float silu(float value) { return quotient(value, 1 + expf(-value)); }
 
+ONEFOLD_DEVICE float silu_slope(float value) {
+  const float open = quotient(1, 1 + expf(-value));
+  return open * (1 + (value * (1 - open)));
+}
+
 // Consecutive values that move in one access.
 template <typename T, int kCount>
 struct alignas(sizeof(T) * kCount) Pack {
