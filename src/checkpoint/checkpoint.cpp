@@ -92,16 +92,19 @@ Json read_manifest(const fs::path& folder) {
   return manifest;
 }
 
-void verify_own_files(const fs::path& folder, const Json& checksums, const World& world) {
+// Returns their names.
+std::set<std::string> verify_own_files(const fs::path& folder, const Json& checksums, const World& world) {
+  std::set<std::string> own;
   int64_t index = 0;
   for (const auto& [name, checksum] : checksums.items()) {
+    if (index++ % world.size() != world.rank()) continue;
     const fs::path path = fs::path(name).lexically_normal();
     if (path.is_absolute() || path.string().starts_with("..")) refuse("{} lies outside it", name);
     if (std::error_code ignored; !fs::is_regular_file(folder / name, ignored)) refuse("{} is missing", name);
-    if (index++ % world.size() == world.rank() && checksum != file_checksum(folder / name)) {
-      refuse("{} does not match its checksum", name);
-    }
+    if (checksum != file_checksum(folder / name)) refuse("{} does not match its checksum", name);
+    own.insert(name);
   }
+  return own;
 }
 
 std::vector<std::string> of_all_ranks(const World& world, std::vector<std::string> problems) {
@@ -182,28 +185,46 @@ Checkpoint::Checkpoint(fs::path folder, const World& world) : folder_(std::move(
     refuse("{} has format version {}, and this release reads up to {}; upgrade Onefold", folder_.string(),
            to_text(manifest["version"]), kCheckpointVersion);
   }
-  blame_damage(folder_, world, [&] { verify_own_files(folder_, manifest.at("files"), world); });
+  std::set<std::string> own_files;
+  blame_damage(folder_, world, [&] { own_files = verify_own_files(folder_, manifest.at("files"), world); });
   blame_damage(folder_, world, [&] {
     state_ = read_own_json(folder_ / kStateFile);
-    open_tensors(manifest);
+    list_tensors(manifest, own_files);
   });
 }
 
-void Checkpoint::open_tensors(const Json& manifest) {
-  std::map<std::string, std::shared_ptr<TensorFiles>> opened;
+// Each rank compares the manifest with the files that it has verified.
+void Checkpoint::list_tensors(const Json& manifest, const std::set<std::string>& own_files) {
   for (const auto& [name, entry] : manifest.at("tensors").items()) {
     Stored& stored = tensors_[name];
     for (const Json& extent : entry.at("shape")) stored.shape.push_back(size_from(extent));
     for (const Json& piece : entry.at("pieces")) {
       const std::string file = piece.at("file");
       if (!manifest["files"].contains(file)) refuse("{} has no checksum", file);
-      if (!opened.contains(file)) (opened[file] = std::make_shared<TensorFiles>())->open(folder_ / file);
       const Region region = region_from(piece, stored.shape);
-      if (!opened[file]->contains(name) || opened[file]->info(name).shape != region.shape())
+      if (own_files.contains(file) &&
+          (!opened(file)->contains(name) || opened(file)->info(name).shape != region.shape()))
         refuse("{} does not hold {} as {} describes it", file, name, kManifestFile);
-      stored.pieces.push_back({opened[file], name, region});
+      stored.pieces.emplace_back(file, region);
     }
   }
+}
+
+const std::shared_ptr<TensorFiles>& Checkpoint::opened(const std::string& file) const {
+  if (!opened_.contains(file)) {
+    auto files = std::make_shared<TensorFiles>();
+    files->open(folder_ / file);
+    opened_[file] = std::move(files);
+  }
+  return opened_.at(file);
+}
+
+Tensor Checkpoint::read(const std::string& name, const Region& region) const {
+  std::vector<Piece> needed;
+  for (const auto& [file, held] : tensors_.at(name).pieces) {
+    if (!overlaps(region, held).empty()) needed.push_back({opened(file), name, held});
+  }
+  return read_region(needed, region);
 }
 
 }  // namespace onefold

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "base/error.h"
 #include "base/json.h"
 #include "checkpoint/pieces.h"
@@ -40,22 +42,22 @@ class Checkpoint {
   bool contains(const std::string& name) const { return tensors_.contains(name); }
   const Shape& shape(const std::string& name) const { return tensors_.at(name).shape; }
   Tensor read(const std::string& name) const { return read(name, Region::whole(shape(name))); }
-  // Whichever layout wrote it.
-  Tensor read(const std::string& name, const Region& region) const {
-    return read_region(tensors_.at(name).pieces, region);
-  }
+  // Whichever layout wrote it. It opens only the files that hold some of the region.
+  Tensor read(const std::string& name, const Region& region) const;
 
  private:
   struct Stored {
     Shape shape;
-    std::vector<Piece> pieces;
+    std::vector<std::pair<std::string, Region>> pieces;  // with their files
   };
 
-  void open_tensors(const Json& manifest);
+  void list_tensors(const Json& manifest, const std::set<std::string>& own_files);
+  const std::shared_ptr<TensorFiles>& opened(const std::string& file) const;
 
   fs::path folder_;
   Json state_;
   std::map<std::string, Stored> tensors_;
+  mutable std::map<std::string, std::shared_ptr<TensorFiles>> opened_;
 };
 
 }  // namespace onefold

@@ -47,7 +47,7 @@ Tensor train(const Mesh& mesh) {
   std::vector<double> figures;
   for (int64_t step = 0; step < kSteps; ++step) {
     CrossEntropy objective(count_targets(samples));
-    trainer.accumulate(samples, objective, {}, /*is_last=*/true);
+    trainer.accumulate(trainer.own_passes(samples), objective, {}, /*is_last=*/true);
     const StepResult result = trainer.apply(kLearningRate);
     figures.insert(figures.end(), {result.loss, result.gradient_norm});
   }

@@ -125,7 +125,7 @@ class Bench {
     double flops = 0;
     Json result = timed("training", [&] {
       CountedLoss objective(count_targets(samples));
-      trainer.accumulate(samples, objective, {}, /*is_last=*/true);
+      trainer.accumulate(trainer.own_passes(samples), objective, {}, /*is_last=*/true);
       flops = trainer.apply(/*lr=*/1e-5).flops;
       // A row's first token is no target.
       return objective.seen(model->mesh()) + rows;

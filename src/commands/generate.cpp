@@ -89,7 +89,7 @@ void run_generate(const Arguments& arguments, Host& host) {
     tally.add(rollout.tally());
     for (AnswerGroup& group : rollout.groups) {
       for (const Trajectory& trajectory : group) {
-        output.write(sample_line(trajectory, prompts[groups.size()]));
+        if (world.leads()) output.write(sample_line(trajectory, prompts[groups.size()]));
         tokens += trajectory.response_length();
       }
       groups.push_back(std::move(group));

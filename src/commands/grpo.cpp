@@ -38,7 +38,7 @@ class GrpoRank {
     }
     job().from_leader([&] { return plan.scheduler; });
     report_engines(*plan.engines);
-    const Publisher publisher(job(), roles, run.model(), probe());
+    Publisher publisher(job(), roles, run.model(), probe());
     // At staleness 0 a round is dealt out at once, so that timing does not decide which answers share a
     // batch.
     const int64_t room =
@@ -58,7 +58,7 @@ class GrpoRank {
     const Decoder model(source_.spec(), request_.workload.lora, Trainable::kNothing, {mesh});
     if (model.lora()) model.parameters().load(source_.weights_for(model));
     const SchedulerLimits limits = job().from_leader([] { return SchedulerLimits(); });
-    const Publisher publisher(job(), roles, model, probe());
+    Publisher publisher(job(), roles, model, probe());
     // A stop is the trainer's to carry out, once it has saved.
     const DeferredStop until_the_end;
     serve_engine(job(), roles, model, publisher, config_.collection.rollout.sampling, limits,
@@ -142,7 +142,8 @@ class GrpoRank {
       source_.make_encoder(options_.training.text, options_.rollout.longest_prompt(source_.spec()));
   Rewards rewards_ = job().leads() ? options_.reward.build(rank_.line(), host_.files) : Rewards();
   Records<Prompt> prompts_ = read(options_.rollout.prompt_data, RowUse::kTraining, job());
-  RlConfig config_ = options_.loop_config(source_.spec(), encoder_.stop_tokens(), std::ssize(prompts_));
+  RlConfig config_ = options_.loop_config(source_.spec(), encoder_.stop_tokens(), std::ssize(prompts_),
+                                          request_.workload.layout);
   Evaluation evaluation_{
       options_.evaluation,
       config_.collection.rollout,

@@ -6,6 +6,7 @@
 #include "data/examples.h"
 #include "model/layout_rules.h"
 #include "plan/memory_advice.h"
+#include "plan/time_estimate.h"
 
 namespace onefold {
 namespace {
@@ -36,12 +37,21 @@ struct PlanOptions {
     auto add = parser.section("Plan");
     add("device-memory", memory,
         "Memory per device, such as 64GiB; exit with status 2 if the job does not fit");
+    add("mean-length", mean_length,
+        "For the time: mean tokens per sample, or in GRPO per answer (default: the maximum)")
+        .within(1, 1e9);
+    add("device-tflops", tflops, "For the time: a device's TFLOP/s, as `onefold bench` measures them")
+        .above(0);
+    add("device-gbps", gigabytes, "For the time: its GB/s in copies").above(0);
     add("json", json, "Print the plan as JSON");
     parser.require_only("model");
   }
 
   JobOptions job;
   std::string memory;
+  std::optional<int64_t> mean_length;
+  std::optional<double> tflops;
+  std::optional<double> gigabytes;
   bool json = false;
 };
 
@@ -163,12 +173,57 @@ std::string plan_text(const JobPlan& job) {
                           byte_size(job.disk_bytes()));
 }
 
-void show_plan(const JobRequest& request, const Ranks& ranks, const DataFacts& data, const auto& options,
-               Console& console) {
-  const JobPlan plan =
-      plan_job(request, planned_device(ranks.device_for(request.workload.spec), options.memory), data);
-  const Json result = plan_json(plan);
-  console.emit(result, options.json ? to_text(result) : plan_text(plan));
+Json time_json(const TimeEstimate& time, const std::optional<FasterPlan>& faster) {
+  return {{"seconds", time.total()},
+          {"sampling", time.sampling},
+          {"training", time.training},
+          {"communication", time.communication},
+          {"waiting", time.waiting},
+          {"engines", time.of_engines},
+          {"faster", faster ? Json{{"options", faster->options}, {"seconds", faster->seconds}} : Json()}};
+}
+
+std::string time_text(const JobPlan& job, const RoundShape& round, const TimeEstimate& time,
+                      const std::optional<FasterPlan>& faster) {
+  const auto seconds = [](double value) {
+    return value < 10 ? formatted("{:.2f} s", value) : formatted("{:.0f} s", value);
+  };
+  const DeviceRates& rates = job.memory.device().rates;
+  const bool samples = job.sampler().workload().sampling.has_value();
+  std::string text = formatted(
+      "\ntime     an estimate for a {} of {} x {} tokens, at {:.3g} TFLOP/s and {:.4g} GB/s per device\n",
+      samples ? "round" : "step", round.samples, round.prompt + round.mean_answer, rates.flops / 1e12,
+      rates.bandwidth / 1e9);
+  for (const auto& [part, value] : {std::pair{"sampling", time.sampling},
+                                    {"training", time.training},
+                                    {"communication", time.communication},
+                                    {"waiting", time.waiting}}) {
+    if (value > 0) text += formatted("    {:<20}{:>11}\n", part, seconds(value));
+  }
+  text += formatted("  {:<22}{:>11}", "in all", seconds(time.total()));
+  if (job.engines) text += formatted(", of which the engines sample for {}", seconds(time.of_engines));
+  if (faster) text += formatted("\nfaster   about {} with {}", seconds(faster->seconds), faster->options);
+  return text;
+}
+
+void show_plan(const JobRequest& request, const Ranks& ranks, const DataFacts& data, RoundShape round,
+               const auto& options, Console& console) {
+  DeviceProfile device = planned_device(ranks.device_for(request.workload.spec), options.memory);
+  if (options.tflops) device.rates.flops = *options.tflops * 1e12;
+  if (options.gigabytes) device.rates.bandwidth = *options.gigabytes * 1e9;
+  round.mean_answer = options.mean_length.value_or(round.longest_answer);
+  if (round.mean_answer > round.longest_answer)
+    refuse("--mean-length {} is more than the maximum length, {}; lower it", round.mean_answer,
+           round.longest_answer);
+
+  const JobPlan plan = plan_job(request, device, data);
+  const TimeEstimate time = estimate_time(plan, round);
+  const std::optional<FasterPlan> faster = faster_plan(plan, data, round);
+  Json result = plan_json(plan);
+  result["time_estimate"] = time_json(time, faster);
+  console.emit(result,
+               options.json ? to_text(result) : plan_text(plan) + time_text(plan, round, time, faster));
+
   std::string problem = memory_problem(plan.memory);
   if (problem.empty() && plan.engines) problem = memory_problem(*plan.engines);
   if (problem.empty()) return;
@@ -185,7 +240,8 @@ void plan_sft(const Arguments& arguments, Host& host) {
   const JobRequest request = job.training.request(line, source, ranks);
   const DataFacts data{job.data.max_length.value_or(kDefaultMaxLength),
                        job.samples_per_step(line, request.workload.layout)};
-  show_plan(request, ranks, data, options, host.console);
+  show_plan(request, ranks, data, {.samples = data.samples_per_step, .longest_answer = data.longest_sample},
+            options, host.console);
 }
 
 void plan_grpo(const Arguments& arguments, Host& host) {
@@ -197,8 +253,16 @@ void plan_grpo(const Arguments& arguments, Host& host) {
   const Ranks ranks = job.async.count_ranks(job.training.device, host.cluster);
   const int64_t prompt = std::min(job.rollout.max_prompt_length.value_or(kAssumedPromptTokens),
                                   job.rollout.longest_prompt(source.spec()));
-  show_plan(job.request(line, source, ranks), ranks, job.facts(source.spec(), prompt, prompt), options,
-            host.console);
+  const JobRequest request = job.request(line, source, ranks);
+  const DataFacts data = job.facts(source.spec(), prompt, prompt);
+  const RoundShape round{.samples = job.samples_per_round(),
+                         .prompt = prompt,
+                         .longest_answer = data.longest_sample - prompt,
+                         .steps = job.samples_per_round() / job.samples_per_step(),
+                         .chunks = job.chunks(source.spec(), request.workload.layout),
+                         .rounds_ahead = job.rounds_ahead(),
+                         .scores_reference = job.loss.kl_coefficient != 0};
+  show_plan(request, ranks, data, round, options, host.console);
 }
 
 }  // namespace
@@ -208,7 +272,7 @@ void run_plan(const Arguments& arguments, Host& host) {
   if (job == "--help" || job == "-h") {
     throw HelpRequested(
         "\nUsage: onefold plan sft|grpo [OPTIONS]\n\n`onefold plan sft --help` lists the options: those of "
-        "the job, --device-memory and --json.");
+        "the job, and a few of its own.");
   }
   if (job != "sft" && job != "grpo")
     refuse("say which job to plan: onefold plan sft ..., or onefold plan grpo ...");

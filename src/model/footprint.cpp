@@ -35,7 +35,8 @@ int64_t Footprint::kept_bytes(const LayerSpec& layer) const {
     divided += ((2 * spec_.delta_net.channels()) + (3 * spec_.delta_net.value_width())) * element_size_;
     // The delta rule's states and inverses. Its kernel keeps more kinds, in half the bytes.
     const DeltaNetSpec& sizes = spec_.delta_net;
-    divided += sizes.value_heads * ((sizes.key_size * sizes.value_size / kDeltaChunkTokens) + kDeltaChunkTokens) * kFp32;
+    divided += sizes.value_heads *
+               ((sizes.key_size * sizes.value_size / kDeltaChunkTokens) + kDeltaChunkTokens) * kFp32;
   } else {
     const int64_t keys = own_kv_heads() * tensor_ * spec_.head_size;
     divided += (((spec_.gated_attention ? 5 : 2) * query_width(spec_)) + (2 * keys)) * element_size_;
@@ -44,9 +45,10 @@ int64_t Footprint::kept_bytes(const LayerSpec& layer) const {
   return gathered + (divided / tensor_);
 }
 
-int64_t Footprint::working_bytes(const LayerSpec& layer) const {
-  if (layer.mixer != Mixer::kDeltaNet) return kept_bytes(layer);
-  // The chunked delta rule: about this many fp32 values per head, as vectors, rows of a chunk, and states.
+int64_t Footprint::working_bytes(const LayerSpec& layer, bool fuses_delta_rule) const {
+  if (layer.mixer != Mixer::kDeltaNet || fuses_delta_rule) return kept_bytes(layer);
+  // By batched products, the delta rule has about this many fp32 values per head, as vectors, rows of a
+  // chunk, and states.
   const DeltaNetSpec& sizes = spec_.delta_net;
   const int64_t per_head = (8 * (sizes.key_size + sizes.value_size)) + (12 * kDeltaChunkTokens) +
                            (sizes.key_size * sizes.value_size / 32);
@@ -57,10 +59,11 @@ int64_t Footprint::head_bytes(int64_t rows) const {
   return kCopiesOfLogits * std::min(rows, head_chunk_rows(spec_)) * spec_.vocabulary * kFp32 / tensor_;
 }
 
-int64_t Footprint::trained_head_bytes(int64_t rows) const {
+int64_t Footprint::trained_head_bytes(int64_t rows, bool fuses_logprobs) const {
   const auto [chunk, span] = HeadSteps(spec_, element_size_, tensor_);
   const int64_t kept = span > chunk && rows > chunk ? std::min(rows, span) * element_size_ : 0;
-  return ((kCopiesOfLogits * std::min(rows, chunk) * kFp32) + kept) * spec_.vocabulary / tensor_;
+  return ((kCopiesOfLogits * std::min(rows, chunk) * (fuses_logprobs ? element_size_ : kFp32)) + kept) *
+         spec_.vocabulary / tensor_;
 }
 
 // The experts' rows are not divided, since any rank may get them all.

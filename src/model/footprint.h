@@ -14,11 +14,11 @@ class Footprint {
   // besides while it is at work.
   int64_t kept_bytes(const LayerSpec& layer) const;
   int64_t input_bytes() const { return spec_.hidden * element_size_ / tensor_; }
-  int64_t working_bytes(const LayerSpec& layer) const;
+  int64_t working_bytes(const LayerSpec& layer, bool fuses_delta_rule) const;
 
   // A chunk's logits and the copies made from them; and the same in training, with their gradients.
   int64_t head_bytes(int64_t rows) const;
-  int64_t trained_head_bytes(int64_t rows) const;
+  int64_t trained_head_bytes(int64_t rows, bool fuses_logprobs) const;
   // In sampling.
   int64_t step_bytes() const;  // for each row of a decode step
   int64_t kv_bytes_per_token() const;

@@ -14,13 +14,18 @@ struct PlacedModel {
 };
 
 // Copies a model's weights, or those of one kind, into the same model under another layout, on the same ranks
-// or on others.
-void reshard(const Group& group, const PlacedModel& from, const PlacedModel& to,
+// or on others. It is planned once, and serves any models with those layouts.
+class Resharding {
+ public:
+  Resharding(const Group& group, const PlacedModel& from, const PlacedModel& to,
              std::optional<ParameterKind> kind = {}, int64_t bucket_bytes = kBucketBytes);
 
-inline void reshard(const Parameters& from, const Parameters& to, int64_t bucket_bytes = kBucketBytes) {
-  reshard(from.mesh().all(), {from}, {to}, std::nullopt, bucket_bytes);
-}
+  void run(const Parameters& from, const Parameters& to) const;
+
+ private:
+  std::optional<ParameterKind> kind_;
+  Redistribution plan_;
+};
 
 // Gathers what it is asked for on the leader. The other ranks get an undefined tensor.
 WeightSource gathered_weights(const Parameters& parameters);

@@ -20,8 +20,14 @@ Mesh Mesh::unconnected(const Layout& layout) {
 }
 
 Tensor Mesh::sum_over_replicas(const Tensor& values) const {
-  const bool speaks_for_replica = (*this)[Axis::kPipeline].is_last() && (*this)[Axis::kTensor].is_first();
-  return all_.sum(speaks_for_replica ? values : values.zero_());
+  return all_.sum(speaks_for_replica() ? values : values.zero_());
+}
+
+World Mesh::own_replica() const {
+  Shape ranks;
+  for (const int64_t of_stage : layout_.peers(Axis::kPipeline, rank()))
+    std::ranges::copy(layout_.peers(Axis::kTensor, of_stage), std::back_inserter(ranks));
+  return world_.among(ranks);
 }
 
 }  // namespace onefold

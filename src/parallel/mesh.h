@@ -27,8 +27,24 @@ class Mesh {
 
   // Sums what the head of each data-parallel replica found, in place and for every rank.
   Tensor sum_over_replicas(const Tensor& values) const;
+  bool speaks_for_replica() const {
+    return (*this)[Axis::kPipeline].is_last() && (*this)[Axis::kTensor].is_first();
+  }
+
+  // The leader calls make(replica) for each data-parallel replica, and only that one's ranks get the result.
+  template <typename Make>
+  auto to_replicas(const Make& make) const {
+    return own_replica().from_leader([&] {
+      if (!world_.leads()) return world_.receive<decltype(make(0))>(0);
+      for (int64_t replica = 1; replica < layout_.data(); ++replica)
+        world_.send(make(replica), replica * layout_.tensor);
+      return make(0);
+    });
+  }
 
  private:
+  World own_replica() const;
+
   World world_;
   Layout layout_;
   Group all_;

@@ -1,147 +1,158 @@
 #include "parallel/redistribute.h"
 
-#include <set>
-
 #include <c10/util/accumulate.h>
+
+#include "parallel/layout.h"
 
 namespace onefold {
 namespace {
 
-// One exchange. Every rank works out the same sizes, and keeps the views that concern itself.
-struct Bucket {
-  explicit Bucket(int64_t ranks) : sent(ranks), received(ranks), outgoing(ranks), incoming(ranks) {}
-
-  Shape sent;  // values, by rank
-  Shape received;
-  std::vector<Tensors> outgoing;  // by peer
-  std::vector<Tensors> incoming;
-};
-
 struct Shard {
   Region region;
-  std::vector<int64_t> holders;
+  Shape holders;
 };
 
 std::vector<Shard> shards_of(const Transfer& transfer, int64_t ranks) {
   std::vector<Shard> shards;
+  std::map<Region, size_t> numbers;
   for (int64_t rank = 0; rank < ranks; ++rank) {
-    const Region region = transfer.held(rank);
-    auto shard = std::ranges::find(shards, region, &Shard::region);
-    if (shard == shards.end()) shard = shards.insert(shard, {region});
-    shard->holders.push_back(rank);
+    const auto [entry, is_new] = numbers.try_emplace(transfer.held(rank), shards.size());
+    if (is_new) shards.push_back({entry->first});
+    shards[entry->second].holders.push_back(rank);
   }
   return shards;
 }
 
-Shape sizes_by_peer(const std::vector<Tensors>& views) {
-  Shape sizes(views.size());
-  for (size_t peer = 0; peer < views.size(); ++peer) {
-    for (const Tensor& view : views[peer]) sizes[peer] += view.numel();
-  }
-  return sizes;
+// Replicas share the sending.
+int64_t sender_of(const Shard& shard, int64_t to) {
+  return std::ranges::binary_search(shard.holders, to) ? to : shard.holders[to % shard.holders.size()];
 }
 
-void for_each_place(const std::vector<Tensors>& views, const Tensor& buffer, const auto& use) {
-  int64_t offset = 0;
-  for (const Tensors& of_peer : views) {
-    for (const Tensor& view : of_peer) {
+// Adds views of the values from `begin` to `end` of a box, counted row by row.
+void add_views(const Tensor& box, int64_t begin, int64_t end, Tensors& views) {
+  const int64_t row = box.numel() / box.size(0);
+  while (begin < end) {
+    const int64_t first = begin / row;
+    if (begin % row == 0 && end - begin >= row) {
+      views.push_back(box.slice(0, first, end / row));
+      begin = end / row * row;
+    } else {
+      add_views(box[first], begin % row, std::min(end - (first * row), row), views);
+      begin = (first + 1) * row;
+    }
+  }
+}
+
+}  // namespace
+
+void Redistribution::Stream::add(const Box& box) {
+  boxes.push_back(box);
+  starts.push_back(starts.back() + c10::multiply_integers(box.overlap.shape));
+}
+
+// What one bucket takes of some streams, peer after peer.
+class Redistribution::Bucket {
+ public:
+  Bucket(const std::map<int64_t, Stream>& streams, Position bucket, int64_t ranks,
+         const std::function<Tensor(const Box&)>& view_of)
+      : sizes_(ranks) {
+    for (const auto& [peer, stream] : streams) {
+      const auto [begin, length] = block_of(stream.starts.back(), bucket.index, bucket.size);
+      sizes_[peer] = length;
+      const int64_t end = begin + length;
+      for (auto start = std::ranges::upper_bound(stream.starts, begin) - 1; length > 0 && *start < end;
+           ++start)
+        add_views(view_of(stream.boxes[start - stream.starts.begin()]), std::max(begin, *start) - *start,
+                  std::min(end, start[1]) - *start, views_);
+    }
+  }
+
+  const Shape& sizes() const { return sizes_; }
+
+  Tensor packed(const at::TensorOptions& options) const {
+    Tensor buffer = at::empty({c10::sum_integers(sizes_)}, options);
+    for_each_place(buffer, [](const Tensor& view, const Tensor& place) { place.copy_(view); });
+    return buffer;
+  }
+
+  void unpack(const Tensor& buffer) const {
+    for_each_place(buffer, [](const Tensor& view, const Tensor& place) { view.copy_(place); });
+  }
+
+ private:
+  void for_each_place(const Tensor& buffer, const auto& use) const {
+    int64_t offset = 0;
+    for (const Tensor& view : views_) {
       use(view, buffer.narrow(0, offset, view.numel()).view(view.sizes()));
       offset += view.numel();
     }
   }
-}
 
-class Exchange {
- public:
-  Exchange(const Group& group, int64_t bucket_values) : group_(group), bucket_values_(bucket_values) {}
-
-  void add(const Transfer& transfer) {
-    first_open_ = buckets_.empty() ? 0 : buckets_.size() - 1;
-    const std::vector<Shard> shards = shards_of(transfer, group_.size());
-    for (int64_t to = 0; to < group_.size(); ++to) {
-      const Region wanted = transfer.wanted(to);
-      int64_t missing = wanted.size();
-      for (const auto& [region, holders] : shards) {
-        // Replicas share the sending.
-        const int64_t from = std::ranges::count(holders, to) > 0 ? to : holders[to % holders.size()];
-        for (const Overlap& box : overlaps(region, wanted)) {
-          add_box(transfer, from, to, box);
-          missing -= c10::multiply_integers(box.shape);
-        }
-      }
-      if (missing != 0)
-        fail("the ranks' shards do not tile the {} that rank {} needs", shape_text(wanted.shape()), to);
-    }
-  }
-
-  void run(const at::TensorOptions& options) const {
-    for (const Bucket& bucket : buckets_) {
-      const Tensor packed = at::empty({bucket.sent[group_.rank()]}, options);
-      for_each_place(bucket.outgoing, packed,
-                     [](const Tensor& view, const Tensor& place) { place.copy_(view); });
-      const Tensor arrived =
-          group_.all_to_all(packed, sizes_by_peer(bucket.outgoing), sizes_by_peer(bucket.incoming));
-      for_each_place(bucket.incoming, arrived,
-                     [](const Tensor& view, const Tensor& place) { view.copy_(place); });
-    }
-  }
-
- private:
-  void add_box(const Transfer& transfer, int64_t from, int64_t to, const Overlap& box) {
-    const auto source = [&] { return box_of(transfer.source, box.in_first, box.shape); };
-    const auto destination = [&] { return box_of(transfer.destination, box.in_second, box.shape); };
-    const int64_t values = c10::multiply_integers(box.shape);
-    if (from == to) {
-      if (to == group_.rank()) destination().copy_(source());
-    } else if (values > bucket_values_) {
-      for (const Overlap& half : halves_of(box)) add_box(transfer, from, to, half);
-    } else {
-      Bucket& bucket = bucket_with_room(from, to, values);
-      bucket.sent[from] += values;
-      bucket.received[to] += values;
-      if (from == group_.rank()) bucket.outgoing[to].push_back(source());
-      if (to == group_.rank()) bucket.incoming[from].push_back(destination());
-    }
-  }
-
-  static std::array<Overlap, 2> halves_of(const Overlap& box) {
-    const size_t dimension = std::ranges::max_element(box.shape) - box.shape.begin();
-    const int64_t cut = box.shape[dimension] / 2;
-    std::array halves{box, box};
-    halves[0].shape[dimension] = cut;
-    halves[1].shape[dimension] -= cut;
-    halves[1].in_first[dimension] += cut;
-    halves[1].in_second[dimension] += cut;
-    return halves;
-  }
-
-  Bucket& bucket_with_room(int64_t from, int64_t to, int64_t values) {
-    for (size_t i = first_open_; i < buckets_.size(); ++i) {
-      if (std::max(buckets_[i].sent[from], buckets_[i].received[to]) + values <= bucket_values_)
-        return buckets_[i];
-    }
-    return buckets_.emplace_back(group_.size());
-  }
-
-  const Group& group_;
-  int64_t bucket_values_;
-  std::vector<Bucket> buckets_;
-  size_t first_open_ = 0;
+  Shape sizes_;
+  Tensors views_;
 };
 
-}  // namespace
-
-void redistribute(const Group& group, const std::vector<Transfer>& transfers, at::Device device,
-                  int64_t bucket_bytes) {
-  std::set<DType> dtypes;
-  for (const Transfer& transfer : transfers) dtypes.insert(transfer.dtype);
-  for (const DType dtype : dtypes) {
-    Exchange exchange(group, ceil_div(bucket_bytes, static_cast<int64_t>(c10::elementSize(dtype))));
-    for (const Transfer& transfer : transfers) {
-      if (transfer.dtype == dtype) exchange.add(transfer);
+Redistribution::Redistribution(Group group, const std::vector<Transfer>& transfers, at::Device device,
+                               int64_t bucket_bytes)
+    : group_(std::move(group)), device_(device) {
+  for (size_t index = 0; index < transfers.size(); ++index) add(index, transfers[index]);
+  for (auto& [dtype, exchange] : exchanges_) {
+    int64_t most = 0;
+    for (const auto* streams : {&exchange.outgoing, &exchange.incoming}) {
+      int64_t values = 0;
+      for (const auto& entry : *streams) values += entry.second.starts.back();
+      most = std::max(most, values);
     }
-    exchange.run(at::device(device).dtype(dtype));
+    const auto own =
+        static_cast<int32_t>(ceil_div(most * static_cast<int64_t>(c10::elementSize(dtype)), bucket_bytes));
+    exchange.buckets =
+        group_.size() == 1 ? 0 : group_.max(to_tensor(std::vector{own}, device)).item<int32_t>();
   }
+}
+
+void Redistribution::add(size_t index, const Transfer& transfer) {
+  Exchange& exchange = exchanges_[transfer.dtype];
+  const int64_t self = group_.rank();
+  const Region wanted = transfer.wanted(self);
+  int64_t missing = wanted.size();
+  for (const Shard& shard : shards_of(transfer, group_.size())) {
+    for (const Overlap& overlap : overlaps(shard.region, wanted)) {
+      const int64_t from = sender_of(shard, self);
+      from == self ? kept_.push_back({index, overlap}) : exchange.incoming[from].add({index, overlap});
+      missing -= c10::multiply_integers(overlap.shape);
+    }
+    if (shard.region.size() == 0 || !std::ranges::binary_search(shard.holders, self)) continue;
+    for (int64_t to = 0; to < group_.size(); ++to) {
+      if (to == self || sender_of(shard, to) != self) continue;
+      for (const Overlap& overlap : overlaps(shard.region, transfer.wanted(to)))
+        exchange.outgoing[to].add({index, overlap});
+    }
+  }
+  if (missing != 0)
+    fail("the ranks' shards do not tile the {} that rank {} needs", shape_text(wanted.shape()), self);
+}
+
+// A bucket is packed and sent while the one before it travels.
+void Redistribution::run(const Tensors& sources, const Tensors& destinations) const {
+  const auto source = [&](const Box& box) {
+    return box_of(sources[box.transfer], box.overlap.in_first, box.overlap.shape);
+  };
+  const auto destination = [&](const Box& box) {
+    return box_of(destinations[box.transfer], box.overlap.in_second, box.overlap.shape);
+  };
+  for (const Box& box : kept_) destination(box).copy_(source(box));
+
+  Pending earlier = [] {};
+  for (const auto& [dtype, exchange] : exchanges_) {
+    for (int64_t index = 0; index < exchange.buckets; ++index) {
+      const Bucket leaving(exchange.outgoing, {index, exchange.buckets}, group_.size(), source);
+      const Bucket arriving(exchange.incoming, {index, exchange.buckets}, group_.size(), destination);
+      const Group::Transit transit = group_.start_all_to_all(leaving.packed(at::device(device_).dtype(dtype)),
+                                                             leaving.sizes(), arriving.sizes());
+      std::exchange(earlier, [arriving, transit] { arriving.unpack(transit.arrived()); })();
+    }
+  }
+  earlier();
 }
 
 }  // namespace onefold

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "parallel/group.h"
 #include "parallel/region.h"
 
@@ -11,16 +13,53 @@ struct Transfer {
   std::function<Region(int64_t)> held;
   std::function<Region(int64_t)> wanted;
   DType dtype;
-  // This rank's; undefined where its region is empty.
-  Tensor source;
-  Tensor destination;
 };
 
 constexpr int64_t kBucketBytes = int64_t{32} << 20U;
+// Two buckets are under way at once, each with a buffer to send and one to receive.
+constexpr int64_t kBucketBuffers = 4;
 
-// Fills every rank's destinations, each value once. No rank sends or receives more than `bucket_bytes` at a
-// time, and what a rank holds itself is copied directly.
-void redistribute(const Group& group, const std::vector<Transfer>& transfers, at::Device device,
-                  int64_t bucket_bytes = kBucketBytes);
+// A plan that fills every rank's wanted regions, each value once. A rank works out only what concerns itself,
+// and copies directly what it holds already. It sends and receives about `bucket_bytes` at a time. Every rank
+// makes each call.
+class Redistribution {
+ public:
+  Redistribution(Group group, const std::vector<Transfer>& transfers, at::Device device,
+                 int64_t bucket_bytes = kBucketBytes);
+
+  // This rank's tensors, one of each per transfer; undefined where its region is empty.
+  void run(const Tensors& sources, const Tensors& destinations) const;
+
+ private:
+  struct Box {
+    size_t transfer;
+    Overlap overlap;
+  };
+
+  // All that passes one way between this rank and another, as one run of values.
+  struct Stream {
+    void add(const Box& box);
+
+    std::vector<Box> boxes;
+    Shape starts{0};
+  };
+
+  // Of one dtype. Each bucket takes an equal part of every stream, so the ranks need only agree on their
+  // number.
+  struct Exchange {
+    std::map<int64_t, Stream> outgoing;  // by peer
+    std::map<int64_t, Stream> incoming;
+    int64_t buckets = 0;
+  };
+
+  class Bucket;
+
+  void add(size_t index, const Transfer& transfer);
+
+  Group group_;
+  at::Device device_;
+  std::vector<Box> kept_;
+  std::map<DType, Exchange> exchanges_;
+};
 
 }  // namespace onefold

@@ -8,7 +8,7 @@ namespace onefold {
 
 // A range along one dimension.
 struct Slice {
-  bool operator==(const Slice&) const = default;
+  auto operator<=>(const Slice&) const = default;
   int64_t end() const { return start + length; }
 
   int64_t start;
@@ -24,7 +24,7 @@ struct Region {
   static Region whole(const Shape& shape);
   static Region nothing_of(const Shape& shape) { return {std::vector<std::vector<Slice>>(shape.size())}; }
 
-  bool operator==(const Region&) const = default;
+  auto operator<=>(const Region&) const = default;
   // Of the tensor that holds the region.
   Shape shape() const;
   int64_t size() const;

@@ -10,6 +10,19 @@ Tensor one_number(int64_t value) { return to_tensor(Shape{value}, at::kCPU); }
 
 }  // namespace
 
+void send_bytes(const Group& group, std::string bytes, int64_t peer) {
+  group.send(one_number(std::ssize(bytes)), peer);
+  group.send(bytes_as_tensor(bytes), peer);
+}
+
+std::string receive_bytes(const Group& group, int64_t peer) {
+  const Tensor size = one_number(0);
+  group.receive(size, peer);
+  std::string bytes(size.item<int64_t>(), '\0');
+  group.receive(bytes_as_tensor(bytes), peer);
+  return bytes;
+}
+
 World::World(int64_t rank, int64_t size, Connect connect) : connect_(std::move(connect)) {
   host_ = {rank, size, size > 1 ? connection(identity_permutation(size), Traffic::kHost) : nullptr};
 }
@@ -21,9 +34,16 @@ std::shared_ptr<Communicator> World::connection(const std::vector<int64_t>& rank
 }
 
 World World::subset(int64_t first, int64_t count) const {
-  return {rank() - first, count, [whole = *this, first](Shape ranks, Traffic traffic) {
-            for (int64_t& rank : ranks) rank += first;
-            return whole.connection(ranks, traffic);
+  Shape ranks(count);
+  std::iota(ranks.begin(), ranks.end(), first);
+  return among(ranks);
+}
+
+World World::among(const Shape& ranks) const {
+  return {std::ranges::find(ranks, rank()) - ranks.begin(), std::ssize(ranks),
+          [whole = *this, ranks](Shape some, Traffic traffic) {
+            for (int64_t& rank : some) rank = ranks[rank];
+            return whole.connection(some, traffic);
           }};
 }
 

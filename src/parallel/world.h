@@ -11,6 +11,10 @@ namespace onefold {
 // Those before kActivations are on the host.
 enum class Traffic : uint8_t { kHost, kMessages, kSaving, kActivations, kGradients };
 
+// With their length, through a group on the host.
+void send_bytes(const Group& group, std::string bytes, int64_t peer);
+std::string receive_bytes(const Group& group, int64_t peer);
+
 // All the ranks of a job. Rank 0 leads: it alone reads the data, asks for rewards and writes the run's files.
 class World {
  public:
@@ -27,8 +31,20 @@ class World {
   Group group(const std::vector<int64_t>& ranks, Traffic traffic) const;
   // Consecutive ranks, numbered from 0 again, and with a leader of their own.
   World subset(int64_t first, int64_t count) const;
+  // The same for any ranks, of which this is one.
+  World among(const Shape& ranks) const;
   // The same ranks on connections of their own, for a thread that saves while the job goes on.
   World for_saving() const;
+
+  // Between two ranks.
+  template <typename T>
+  void send(const T& value, int64_t peer) const {
+    send_bytes(host_, to_wire(value), peer);
+  }
+  template <typename T>
+  T receive(int64_t peer) const {
+    return from_wire<T>(receive_bytes(host_, peer));
+  }
 
   // Every rank calls each of the following.
   int64_t max(int64_t value) const;

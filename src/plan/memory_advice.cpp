@@ -54,38 +54,6 @@ std::optional<Workload> fitting_on(int64_t ranks, const MemoryPlan& plan) {
   return std::nullopt;
 }
 
-std::string options_for(const Workload& found, const Workload& given) {
-  std::vector<std::string> options;
-  const Layout& layout = found.layout;
-  if (layout.ranks != given.layout.ranks) {
-    const int64_t ranks = layout.ranks + given.engine_ranks;
-    const int64_t per_host = std::gcd(ranks, kUsualRanksPerHost);
-    options.push_back(formatted("--nnodes {} --nproc-per-node {}", ranks / per_host, per_host));
-    if (given.engine_ranks > 0) options.push_back(formatted("--rollout-num-gpus {}", given.engine_ranks));
-  }
-  if (layout != given.layout) {
-    options.push_back(formatted("--tensor-model-parallel-size {} --pipeline-model-parallel-size {}",
-                                layout.tensor, layout.pipeline));
-    if (given.layout.first_stage_layers + given.layout.last_stage_layers > 0) {
-      options.emplace_back("--decoder-first-pipeline-num-layers 0 --decoder-last-pipeline-num-layers 0");
-    }
-    if (found.spec.experts.count > 0)
-      options.push_back(formatted("--expert-model-parallel-size {}", layout.expert));
-  }
-  if (found.sampling && given.sampling && found.sampling->layout != given.sampling->layout) {
-    options.push_back(formatted("--rollout-num-gpus-per-engine {}", layout.engine_ranks()));
-  }
-  if (found.recomputes && !given.recomputes) options.emplace_back("--recompute-granularity full");
-  if (found.offloads_optimizer && !given.offloads_optimizer) options.emplace_back("--optimizer-cpu-offload");
-  if (found.pass_tokens < given.pass_tokens)
-    options.push_back(formatted("--max-tokens-per-gpu {}", found.pass_tokens));
-  if (found.sampling && given.sampling && given.sampling->is_sized_by_hand) {
-    options.push_back(formatted("--kv-pool-tokens {} --rollout-max-running {}", found.sampling->pool_tokens,
-                                found.sampling->sequences));
-  }
-  return joined(options, " ");
-}
-
 std::string remedy(const MemoryPlan& plan) {
   if (plan.workload().is_of_engines)
     return "the rollout engines do not fit, so raise --rollout-num-gpus-per-engine, or lower "
@@ -110,6 +78,41 @@ void report_memory(const MemoryPlan& plan) {
 }
 
 }  // namespace
+
+std::string options_for(const Workload& found, const Workload& given) {
+  std::vector<std::string> options;
+  const Layout& layout = found.layout;
+  if (layout.ranks != given.layout.ranks) {
+    const int64_t ranks = layout.ranks + given.engine_ranks;
+    const int64_t per_host = std::gcd(ranks, kUsualRanksPerHost);
+    options.push_back(formatted("--nnodes {} --nproc-per-node {}", ranks / per_host, per_host));
+    if (given.engine_ranks > 0) options.push_back(formatted("--rollout-num-gpus {}", given.engine_ranks));
+  }
+  if (layout != given.layout) {
+    options.push_back(formatted("--tensor-model-parallel-size {} --pipeline-model-parallel-size {}",
+                                layout.tensor, layout.pipeline));
+    if (given.layout.first_stage_layers + given.layout.last_stage_layers > 0) {
+      options.emplace_back("--decoder-first-pipeline-num-layers 0 --decoder-last-pipeline-num-layers 0");
+    }
+    if (found.spec.experts.count > 0)
+      options.push_back(formatted("--expert-model-parallel-size {}", layout.expert));
+  }
+  if (found.sampling && given.sampling && found.sampling->layout != given.sampling->layout) {
+    options.push_back(formatted("--rollout-num-gpus-per-engine {}", layout.engine_ranks()));
+  }
+  if (found.recomputes != given.recomputes)
+    options.emplace_back(found.recomputes ? "--recompute-granularity full" : "--recompute-granularity none");
+  if (found.offloads_optimizer != given.offloads_optimizer)
+    options.emplace_back(found.offloads_optimizer ? "--optimizer-cpu-offload"
+                                                  : "--optimizer-cpu-offload false");
+  if (found.pass_tokens < given.pass_tokens)
+    options.push_back(formatted("--max-tokens-per-gpu {}", found.pass_tokens));
+  if (found.sampling && given.sampling && given.sampling->is_sized_by_hand) {
+    options.push_back(formatted("--kv-pool-tokens {} --rollout-max-running {}", found.sampling->pool_tokens,
+                                found.sampling->sequences));
+  }
+  return joined(options, " ");
+}
 
 std::string fitting_options(const MemoryPlan& plan) {
   // More ranks on a host bring no more of its memory.

@@ -4,6 +4,9 @@
 
 namespace onefold {
 
+// The options that turn the given job into the other.
+std::string options_for(const Workload& found, const Workload& given);
+
 // The options of the least demanding change with which the job fits its devices, such as
 // "--expert-model-parallel-size 8 --optimizer-cpu-offload". It adds ranks only if it must. Empty if none
 // fits.

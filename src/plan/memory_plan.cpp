@@ -20,18 +20,14 @@ Decoder outline_of(const Workload& workload, const Layout& layout) {
                           layout);
 }
 
-// What a pass over so many tokens of samples comes to.
-struct PassRows {
-  int64_t computed;
-  int64_t scored;
-};
-
 PassRows rows_with_prompts_of(int64_t prompt, const Workload& workload, int64_t tokens) {
   const int64_t samples = std::max<int64_t>(1, tokens / (prompt + workload.longest_answer));
   const bool shares_prompts = !workload.lora || workload.lora->dropout == 0;
   const int64_t repeated = shares_prompts ? samples - ceil_div(samples, workload.answers_per_prompt) : 0;
   return {tokens - (repeated * prompt), tokens - (samples * prompt)};
 }
+
+}  // namespace
 
 // Short prompts save the least by being shared, but a pass may hold just one answer to a long one.
 PassRows rows_of(const Workload& workload, int64_t tokens) {
@@ -42,14 +38,6 @@ PassRows rows_of(const Workload& workload, int64_t tokens) {
       rows_with_prompts_of(workload.shortest_prompt.value_or(longest), workload, tokens);
   return {std::max(of_long.computed, of_short.computed), std::max(of_long.scored, of_short.scored)};
 }
-
-int64_t most_working_bytes(const Footprint& footprint, const std::vector<LayerSpec>& layers) {
-  int64_t most = 0;
-  for (const LayerSpec& layer : layers) most = std::max(most, footprint.working_bytes(layer));
-  return most;
-}
-
-}  // namespace
 
 int64_t total_of(const Purposes& purposes) {
   int64_t total = 0;
@@ -116,10 +104,18 @@ Footprint MemoryPlan::footprint(const Layout& layout) const {
   return {workload_.spec, element_size_, layout.tensor};
 }
 
+int64_t MemoryPlan::most_working_bytes(const Footprint& footprint,
+                                       const std::vector<LayerSpec>& layers) const {
+  int64_t most = 0;
+  for (const LayerSpec& layer : layers)
+    most = std::max(most, footprint.working_bytes(layer, device_.fuses_delta_rule));
+  return most;
+}
+
 int64_t MemoryPlan::copy_bytes(const Layout& layout) const {
   if (layout == workload_.layout) return 0;
   const int64_t weights = stages_under(layout).front().weights * element_size_;
-  return weights + (2 * std::min(weights, kBucketBytes));
+  return weights + std::min(2 * weights, kBucketBuffers * kBucketBytes);
 }
 
 // Those for activations are blocks of ranks, so there is one of each size.
@@ -181,11 +177,12 @@ Purposes MemoryPlan::passes(size_t stage, int64_t tokens) const {
   const auto [computed, scored] = rows_of(workload_, tokens);
   // Each answer has its own copy of a shared prompt's keys and values.
   const int64_t copied_keys = workload_.recomputes ? 0 : (tokens - computed) * own.kv_bytes_per_token();
-  return {{"activations",
-           copied_keys + (computed * ((in_flight * kept) +
-                                      (layers_at_work * most_working_bytes(own, holdings.layers))))},
-          {"logits", stage + 1 == stages_.size() ? own.trained_head_bytes(scored) : 0},
-          {"gradient buckets", buckets * kFp32 * (device_.is_host() ? 2 : 1)}};
+  return {
+      {"activations",
+       copied_keys +
+           (computed * ((in_flight * kept) + (layers_at_work * most_working_bytes(own, holdings.layers))))},
+      {"logits", stage + 1 == stages_.size() ? own.trained_head_bytes(scored, device_.fuses_logprobs) : 0},
+      {"gradient buckets", buckets * kFp32 * (device_.is_host() ? 2 : 1)}};
 }
 
 Purposes MemoryPlan::sampling(const Workload::Sampling& sampling) const {

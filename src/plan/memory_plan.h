@@ -12,6 +12,13 @@ namespace onefold {
 using Purposes = std::vector<std::pair<std::string, int64_t>>;
 int64_t total_of(const Purposes& purposes);
 
+// What a pass over so many tokens of samples comes to, at most.
+struct PassRows {
+  int64_t computed;
+  int64_t scored;
+};
+PassRows rows_of(const Workload& workload, int64_t tokens);
+
 // A device's memory, by purpose, worked out before any of it is allocated. Where pipeline stages differ, it
 // is that of the fullest.
 class MemoryPlan {
@@ -49,7 +56,6 @@ class MemoryPlan {
   // What is offloaded to the fullest host, where the trainer has the first ranks.
   int64_t offloaded_bytes(int64_t ranks_per_host) const;
 
- private:
   // What one rank of a stage has, in values.
   struct Stage {
     int64_t weights = 0;
@@ -64,6 +70,9 @@ class MemoryPlan {
 
   std::vector<Stage> stages_under(const Layout& layout) const;
   Footprint footprint(const Layout& layout) const;
+
+ private:
+  int64_t most_working_bytes(const Footprint& footprint, const std::vector<LayerSpec>& layers) const;
   int64_t copy_bytes(const Layout& layout) const;
   int64_t communicators() const;
   int64_t graph_bytes(const Workload::Sampling& sampling) const;

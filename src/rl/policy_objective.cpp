@@ -3,6 +3,7 @@
 #include <array>
 
 #include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "device/backend.h"
@@ -20,10 +21,9 @@ Tensor bounded_exp(const Tensor& log_ratio) {
   return log_ratio.clamp(-kLargestLogRatio, kLargestLogRatio).exp();
 }
 
-Tensor flattened(const std::vector<const Experience*>& step, const auto& values_of) {
+Tensor flattened(std::span<const Experience> step, const auto& values_of) {
   std::vector<float> all;
-  for (const Experience* experience : step)
-    std::ranges::copy(values_of(*experience), std::back_inserter(all));
+  for (const Experience& experience : step) std::ranges::copy(values_of(experience), std::back_inserter(all));
   return all.empty() ? Tensor() : to_tensor(all, backend().device());
 }
 
@@ -36,20 +36,21 @@ Tensor estimate_kl(const Tensor& log_ratio, KlEstimator estimator) {
   return estimate_kl(log_ratio.clamp(-kLargestLogRatio, kLargestLogRatio), KlEstimator::kK3).clamp(-10, 10);
 }
 
-PolicyObjective::PolicyObjective(const std::vector<const Experience*>& step, const PolicyLossConfig& config,
+PolicyObjective::PolicyObjective(std::span<const Experience> step, const PolicyLossConfig& config,
                                  std::optional<int64_t> divisor)
     : config_(config),
       sampler_logprobs_(flattened(step, [](const Experience& e) { return e.trajectory.logprobs; })),
       old_logprobs_(flattened(step, std::mem_fn(&Experience::old_logprobs))),
       reference_logprobs_(flattened(step, std::mem_fn(&Experience::reference_logprobs))),
-      metric_sums_(sampler_logprobs_.new_zeros({kMetricNames.size()})) {
+      metric_sums_(at::zeros({kMetricNames.size()}, backend().options().dtype(at::kFloat))) {
+  if (step.empty()) return;
   std::vector<int64_t> samples;
   std::vector<float> lengths;
   std::vector<float> advantages;
-  for (const Experience* experience : step) {
-    const size_t length = experience->trajectory.logprobs.size();
+  for (const Experience& experience : step) {
+    const size_t length = experience.trajectory.logprobs.size();
     samples.insert(samples.end(), length, std::ssize(lengths));
-    advantages.insert(advantages.end(), length, static_cast<float>(experience->trajectory.advantage));
+    advantages.insert(advantages.end(), length, static_cast<float>(experience.trajectory.advantage));
     lengths.push_back(static_cast<float>(length));
   }
   const at::Device device = backend().device();
@@ -93,11 +94,11 @@ Tensor PolicyObjective::loss(const ops::TokenScores& scores, int64_t first) {
   return (token_loss * here(weights_)).sum();
 }
 
-Json PolicyObjective::metrics(const Mesh& mesh) const {
-  const auto means = to_vector<double>(mesh.sum_over_replicas(metric_sums_ / samples_.size(0)));
-  Json metrics;
-  for (size_t i = 0; i < kMetricNames.size(); ++i) metrics[kMetricNames.at(i)] = means[i];
-  return metrics;
+std::map<std::string, double> PolicyObjective::metric_sums(const Mesh& mesh) const {
+  const auto sums = to_vector<double>(mesh.sum_over_replicas(metric_sums_.clone()));
+  std::map<std::string, double> by_name;
+  for (size_t i = 0; i < kMetricNames.size(); ++i) by_name[kMetricNames.at(i)] = sums[i];
+  return by_name;
 }
 
 }  // namespace onefold

@@ -24,24 +24,28 @@ struct PolicyLossConfig {
 
 // A trajectory, with what the trainer measured on it before the round's first update.
 struct Experience {
+  static auto fields(auto& self) {
+    return std::tie(self.trajectory, self.old_logprobs, self.reference_logprobs);
+  }
+
   Trajectory trajectory;
   std::vector<float> old_logprobs;        // none in the round's first step, whose own log-probs serve
   std::vector<float> reference_logprobs;  // none without a KL term
 };
 
-// The GRPO and GSPO loss of one optimizer step. docs/grpo.md gives the formulas.
+// The GRPO and GSPO loss of one replica's samples. docs/grpo.md gives the formulas.
 class PolicyObjective final : public Objective {
  public:
   // The loss is divided by `divisor`, or else by the number of these samples, or of their tokens.
-  PolicyObjective(const std::vector<const Experience*>& step, const PolicyLossConfig& config,
+  PolicyObjective(std::span<const Experience> step, const PolicyLossConfig& config,
                   std::optional<int64_t> divisor = {});
 
   ScoreRequest request() const override { return {.temperature = config_.temperature, .entropy = true}; }
   bool needs_whole_samples() const override { return config_.sequence_ratio; }
   Tensor loss(const ops::TokenScores& scores, int64_t first) override;
 
-  // Means over the tokens that loss() has seen on any rank. Waits for the device.
-  Json metrics(const Mesh& mesh = {}) const;
+  // Sums over the tokens that loss() has seen on any rank. Waits for the device.
+  std::map<std::string, double> metric_sums(const Mesh& mesh) const;
 
  private:
   Tensor mean_by_sample(const Tensor& values, const Tensor& samples) const;

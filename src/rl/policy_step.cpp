@@ -2,25 +2,32 @@
 
 namespace onefold {
 
-void PolicyStep::add(const Round::Step& part, bool is_last) {
-  if (part.samples.empty()) return;
-  const int64_t targets = count_targets(part.samples);
-  const int64_t count = loss_.per_token_loss ? targets : std::ssize(part.samples);
+void PolicyStep::add(const Round& round, int64_t index, bool is_last, int64_t first_sample) {
+  const Round::Step part = round.step(index, /*needs_metrics=*/totals_.passed_targets == 0, first_sample);
+  const Round::Step::Totals& all = part.totals;
+  if (all.samples == 0) return;
+  const int64_t count = loss_.per_token_loss ? all.targets : all.samples;
   if (totals_.count == 0) totals_.divisor = count;
   totals_.count += count;
-  PolicyObjective objective(part.experiences, loss_, totals_.divisor);
-  run_.accumulate(part.samples, objective, is_last);
-  const Json means = objective.metrics(run_.model().mesh());
-  for (const auto& [name, mean] : means.items())
-    totals_.sums[name] += mean.get<double>() * static_cast<double>(targets);
-  totals_.targets += targets;
+  totals_.targets += all.targets;
+  totals_.passed_targets += all.passed_targets;
+
+  Passes passes = part.own.passes();
+  passes.all_tokens = all.passed_tokens;
+  passes.has_gradient = all.has_gradient;
+  PolicyObjective objective(part.own.experiences, loss_, totals_.divisor);
+  const Sample probe{part.probe_tokens, part.probe_mask};
+  run_.accumulate(passes, {all.targets, all.tokens, {&probe, 1}}, objective, is_last);
+  for (const auto& [name, sum] : objective.metric_sums(run_.model().mesh())) totals_.sums[name] += sum;
 }
 
 Json PolicyStep::apply() {
   const Totals totals = std::exchange(totals_, {});
   if (totals.count == 0) return run_.skip("each of its samples was cut off or has no reward");
   Json metrics = run_.apply(ratio(totals.divisor, totals.count));
-  for (const auto& [name, sum] : totals.sums) metrics[name] = ratio(sum, totals.targets);
+  // A token that had no pass is known not to be clipped. Nothing else is known of it.
+  for (const auto& [name, sum] : totals.sums)
+    metrics[name] = ratio(sum, name == "train/pg_clipfrac" ? totals.targets : totals.passed_targets);
   return metrics;
 }
 

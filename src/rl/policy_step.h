@@ -11,7 +11,8 @@ class PolicyStep {
  public:
   PolicyStep(TrainingRun& run, const PolicyLossConfig& loss) : run_(run), loss_(loss) {}
 
-  void add(const Round::Step& part, bool is_last);
+  // As Round::step.
+  void add(const Round& round, int64_t index, bool is_last, int64_t first_sample = 0);
   // Returns the step's metrics, and is then ready for the next.
   Json apply();
 
@@ -20,6 +21,7 @@ class PolicyStep {
     int64_t divisor = 0;
     int64_t count = 0;
     int64_t targets = 0;
+    int64_t passed_targets = 0;
     std::map<std::string, double> sums;
   };
 

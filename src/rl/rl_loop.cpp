@@ -20,7 +20,7 @@ void RlLoop::run_round() {
   double waited = 0;
 
   if (is_new) {
-    auto round = std::make_unique<Round>(config_.round);
+    auto round = std::make_unique<Round>(config_.round, run.model().mesh(), run.limit());
     std::vector<AnswerGroup> groups;
     for (collector_.start(version_ + 1, next_draw_); !collector_.is_done();) {
       // 1. Sample, and 2. reward. The sampler has each group rewarded as soon as it is whole.
@@ -33,23 +33,23 @@ void RlLoop::run_round() {
       const int64_t first = round->size();
       round->add(chunk);
       if (parts_.reference != nullptr)
-        round->measure_reference_logprobs(first, *parts_.reference, run.limit(), temperature);
-      if (collector_.is_done()) round->measure_old_logprobs(run.model(), run.limit(), temperature);
+        round->measure_reference_logprobs(first, *parts_.reference, temperature);
+      if (collector_.is_done()) round->measure_old_logprobs(run.model(), temperature);
 
       // 4. Train. With engines on other ranks, the first step starts while they still sample.
       if (config_.streams)
-        step.add(round->step(0, first), /*is_last=*/round->size() >= config_.round.samples_per_step);
+        step.add(*round, 0, /*is_last=*/round->size() >= config_.round.samples_per_step, first);
       std::ranges::move(chunk, std::back_inserter(groups));
     }
     keep_round(std::move(round), std::move(groups));
   }
   int64_t index = run.steps_done() % config_.steps_per_round;
-  if (!is_new || !config_.streams) step.add(round_->step(index), /*is_last=*/true);
+  if (!is_new || !config_.streams) step.add(*round_, index, /*is_last=*/true);
   Json metrics = apply(step, waited);
   while (++index < config_.steps_per_round) {
     run.end_step(metrics);
     if (!run.begin_step()) return;
-    step.add(round_->step(index), /*is_last=*/true);
+    step.add(*round_, index, /*is_last=*/true);
     metrics = apply(step, /*seconds_waited=*/0);
   }
 
@@ -142,7 +142,10 @@ void RlLoop::restore(const Json& state, const Checkpoint& checkpoint) {
         "ends, after step {}",
         to_text(state["terms"]), (version_ + 1) * config_.steps_per_round);
   }
-  round_ = std::make_unique<Round>(config_.round, saved_experiences(checkpoint, state["round"]));
+  const Mesh& mesh = parts_.run.model().mesh();
+  round_ = std::make_unique<Round>(
+      config_.round, mesh, parts_.run.limit(),
+      mesh.world().leads() ? saved_experiences(checkpoint, state["round"]) : std::vector<Experience>());
   round_->set_metrics(state["round"].at("metrics"));
 }
 

@@ -21,57 +21,108 @@ void Round::add(const std::vector<AnswerGroup>& groups) {
   }
 }
 
-bool Round::is_trained(const Trajectory& trajectory) const {
-  return trajectory.raw_reward && (!rules_.mask_truncated || !trajectory.truncated());
+Passes Round::Dealt::passes() const {
+  Passes result{.sizes = pass_sizes};
+  for (const Experience& experience : experiences) result.samples.push_back(sample_of(experience.trajectory));
+  return result;
 }
 
-void Round::measure(int64_t first_sample, std::vector<float> Experience::* field,
-                    const std::function<Tensor(Samples)>& score) {
-  std::vector<Experience*> chosen;
+Shape Round::trained(int64_t first, int64_t end) const {
+  Shape numbers;
+  for (int64_t i = first; i < std::min(end, size()) && mesh_.world().leads(); ++i) {
+    const Trajectory& trajectory = experiences_[i].trajectory;
+    if (trajectory.raw_reward && (!rules_.mask_truncated || !trajectory.truncated())) numbers.push_back(i);
+  }
+  return numbers;
+}
+
+bool Round::has_gradient(int64_t sample) const {
+  return !rules_.advantage_only || experiences_[sample].trajectory.advantage != 0;
+}
+
+Shape Round::needing_passes(const Shape& trained, bool needs_metrics) const {
+  Shape numbers;
+  std::ranges::copy_if(trained, std::back_inserter(numbers), [&](int64_t i) { return has_gradient(i); });
+  if (!numbers.empty() || !needs_metrics) return numbers;
+  std::ranges::copy_if(trained, std::back_inserter(numbers), [&](int64_t i) {
+    return experiences_[i].trajectory.group == experiences_[trained.front()].trajectory.group;
+  });
+  return numbers;
+}
+
+std::vector<Sample> Round::samples_of(const Shape& numbers) const {
   std::vector<Sample> samples;
-  for (Experience& experience : std::span(experiences_).subspan(first_sample)) {
-    if (!is_trained(experience.trajectory)) continue;
-    chosen.push_back(&experience);
-    samples.push_back(sample_of(experience.trajectory));
+  for (const int64_t i : numbers) samples.push_back(sample_of(experiences_[i].trajectory));
+  return samples;
+}
+
+std::vector<Hand> Round::hands_of(const Shape& numbers) const {
+  std::vector<Hand> hands = deal(samples_of(numbers), limit_, mesh_.layout().data());
+  for (Hand& hand : hands) {
+    for (int64_t& sample : hand.samples) sample = numbers[sample];
   }
-  if (samples.empty()) return;
-  const auto logprobs = to_vector<float>(score(samples));
+  return hands;
+}
+
+Round::Dealt Round::copy_of(const Hand& hand) const {
+  Dealt dealt{.pass_sizes = hand.pass_sizes};
+  for (const int64_t i : hand.samples) dealt.experiences.push_back(experiences_[i]);
+  return dealt;
+}
+
+void Round::measure(const Shape& numbers, std::vector<float> Experience::* field,
+                    const std::function<Tensor(Passes)>& score) {
+  const std::vector<Hand> hands = hands_of(numbers);
+  const Dealt own = mesh_.to_replicas([&](int64_t replica) { return copy_of(hands[replica]); });
+  if (own.pass_sizes.empty()) return;
+  const Tensor scores = score(own.passes());
+  const std::vector<float> logprobs =
+      mesh_.world().to_leader(mesh_.speaks_for_replica() ? to_vector<float>(scores) : std::vector<float>());
   auto next = logprobs.begin();
-  for (size_t i = 0; i < chosen.size(); ++i) {
-    const auto end = next + samples[i].targets();
-    (chosen[i]->*field).assign(std::exchange(next, end), end);
+  for (const Hand& hand : hands) {
+    for (const int64_t i : hand.samples) {
+      const auto end = next + sample_of(experiences_[i].trajectory).targets();
+      (experiences_[i].*field).assign(std::exchange(next, end), end);
+    }
   }
 }
 
-void Round::measure_old_logprobs(const Decoder& policy, const MicroBatchLimit& limit, double temperature) {
-  measure(rules_.samples_per_step, &Experience::old_logprobs,
-          [&](Samples samples) { return score_samples(policy, samples, limit, {temperature}).logprobs; });
+void Round::measure_old_logprobs(const Decoder& policy, double temperature) {
+  Shape numbers;
+  for (int64_t first = rules_.samples_per_step; first < size(); first += rules_.samples_per_step)
+    std::ranges::copy(needing_passes(trained(first, first + rules_.samples_per_step), /*needs_metrics=*/true),
+                      std::back_inserter(numbers));
+  measure(numbers, &Experience::old_logprobs,
+          [&](const Passes& passes) { return score_passes(policy, passes, {temperature})[0]; });
 }
 
-void Round::measure_reference_logprobs(int64_t first_sample, const Decoder& reference,
-                                       const MicroBatchLimit& limit, double temperature) {
-  measure(first_sample, &Experience::reference_logprobs, [&](Samples samples) {
-    std::vector<Sample> unrouted(samples.begin(), samples.end());
-    for (Sample& sample : unrouted) sample.routes = {};
-    return score_samples(reference, unrouted, limit, {temperature}, {.use_adapters = false}).full_logprobs;
+void Round::measure_reference_logprobs(int64_t first_sample, const Decoder& reference, double temperature) {
+  measure(trained(first_sample, size()), &Experience::reference_logprobs, [&](Passes passes) {
+    for (Sample& sample : passes.samples) sample.routes = {};
+    return score_passes(reference, passes, {temperature}, {.use_adapters = false})[1];
   });
 }
 
-Round::Step Round::step(int64_t index, int64_t first_sample) const {
-  Step step;
-  const int64_t end = std::min(size(), (index + 1) * rules_.samples_per_step);
-  for (int64_t i = std::max(first_sample, index * rules_.samples_per_step); i < end; ++i) {
-    if (is_trained(experiences_[i].trajectory)) step.experiences.push_back(&experiences_[i]);
+Round::Step Round::step(int64_t index, bool needs_metrics, int64_t first_sample) const {
+  const Shape numbers =
+      trained(std::max(first_sample, index * rules_.samples_per_step), (index + 1) * rules_.samples_per_step);
+  Shape passed = needing_passes(numbers, needs_metrics);
+  // A run may have resumed in this round with a term of the loss that it lacked when the round began.
+  if (index > 0) std::erase_if(passed, [&](int64_t i) { return experiences_[i].old_logprobs.empty(); });
+
+  const std::vector<Sample> samples = samples_of(numbers);
+  Step common{.totals = {std::ssize(samples), count_targets(samples), count_tokens(samples),
+                         count_targets(samples_of(passed)), count_tokens(samples_of(passed)),
+                         !passed.empty() && has_gradient(passed.front())}};
+  if (!samples.empty()) {
+    const Sample& probe = *std::ranges::max_element(samples, {}, &Sample::targets);
+    common.probe_tokens.assign(probe.tokens.begin(), probe.tokens.end());
+    common.probe_mask.assign(probe.is_target.begin(), probe.is_target.end());
   }
-  const auto has_gradient = [&](const Experience* experience) {
-    return !rules_.advantage_only || experience->trajectory.advantage != 0;
-  };
-  std::ranges::stable_partition(step.experiences, has_gradient);
-  for (const Experience* experience : step.experiences) {
-    step.samples.push_back(sample_of(experience->trajectory));
-    step.samples.back().has_gradient = has_gradient(experience);
-  }
-  return step;
+  const std::vector<Hand> hands = hands_of(passed);
+  return mesh_.to_replicas([&](int64_t replica) {
+    return Step{copy_of(hands[replica]), common.totals, common.probe_tokens, common.probe_mask};
+  });
 }
 
 }  // namespace onefold

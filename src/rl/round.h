@@ -7,13 +7,42 @@ namespace onefold {
 
 class Decoder;
 
-// A round's samples, while they are being trained on.
+// A round's samples, while they are being trained on. The leader has them, and sends each replica only those
+// that it computes; what the other ranks add is never read. Every rank makes each call.
 class Round {
  public:
-  // An optimizer step's share. Both lists leave out the same samples.
+  // One replica's share of some samples.
+  struct Dealt {
+    static auto fields(auto& self) { return std::tie(self.experiences, self.pass_sizes); }
+
+    // A view.
+    Passes passes() const;
+
+    std::vector<Experience> experiences;
+    Shape pass_sizes;
+  };
+
+  // Of an optimizer step, or of a part of one.
   struct Step {
-    std::vector<const Experience*> experiences;
-    std::vector<Sample> samples;
+    // Over all replicas. The first three also count the samples that need no pass.
+    struct Totals {
+      int64_t samples = 0;
+      int64_t targets = 0;
+      int64_t tokens = 0;
+      int64_t passed_targets = 0;
+      int64_t passed_tokens = 0;
+      bool has_gradient = false;
+    };
+
+    static auto fields(auto& self) {
+      return std::tie(self.own, self.totals, self.probe_tokens, self.probe_mask);
+    }
+
+    Dealt own;
+    Totals totals;
+    // Of the sample with the most targets.
+    TokenIds probe_tokens;
+    std::vector<uint8_t> probe_mask;
   };
 
   struct Rules {
@@ -22,32 +51,43 @@ class Round {
     bool advantage_only = false;  // the loss has no other term, so an advantage of 0 gives no gradient
   };
 
-  explicit Round(const Rules& rules, std::vector<Experience> experiences = {})
-      : experiences_(std::move(experiences)), rules_(rules) {}
+  Round(const Rules& rules, const Mesh& mesh, const MicroBatchLimit& limit,
+        std::vector<Experience> experiences = {})
+      : experiences_(std::move(experiences)), rules_(rules), mesh_(mesh), limit_(limit) {}
+
   void add(const std::vector<AnswerGroup>& groups);
   const std::vector<Experience>& experiences() const { return experiences_; }
   int64_t size() const { return std::ssize(experiences_); }
 
   // Call both before the first update. Only the steps after the first need old log-probs.
-  void measure_old_logprobs(const Decoder& policy, const MicroBatchLimit& limit, double temperature);
+  void measure_old_logprobs(const Decoder& policy, double temperature);
   // `reference` routes for itself, and any adapter of it is left out.
-  void measure_reference_logprobs(int64_t first_sample, const Decoder& reference,
-                                  const MicroBatchLimit& limit, double temperature);
+  void measure_reference_logprobs(int64_t first_sample, const Decoder& reference, double temperature);
 
   // As far as it is here, from the round's sample `first_sample` on. Without the samples whose reward failed
-  // and, if the rules say so, those that were cut off.
-  Step step(int64_t index, int64_t first_sample = 0) const;
+  // and, if the rules say so, those that were cut off. A sample with no gradient needs no pass; but if none
+  // has one and the step `needs_metrics`, the first group gets a forward pass.
+  Step step(int64_t index, bool needs_metrics, int64_t first_sample = 0) const;
+
   void set_metrics(Json metrics) { metrics_ = std::move(metrics); }
   const Json& metrics() const { return metrics_; }
 
  private:
-  bool is_trained(const Trajectory& trajectory) const;
-  void measure(int64_t first_sample, std::vector<float> Experience::* field,
-               const std::function<Tensor(Samples)>& score);
+  // Lists of samples are their numbers in the round.
+  Shape trained(int64_t first, int64_t end) const;
+  Shape needing_passes(const Shape& trained, bool needs_metrics) const;
+  bool has_gradient(int64_t sample) const;
+  std::vector<Sample> samples_of(const Shape& numbers) const;
+  std::vector<Hand> hands_of(const Shape& numbers) const;
+  Dealt copy_of(const Hand& hand) const;
+  void measure(const Shape& numbers, std::vector<float> Experience::* field,
+               const std::function<Tensor(Passes)>& score);
 
   std::vector<Experience> experiences_;
   Json metrics_;
   Rules rules_;
+  const Mesh& mesh_;
+  MicroBatchLimit limit_;
 };
 
 }  // namespace onefold

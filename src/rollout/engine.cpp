@@ -42,6 +42,7 @@ void RolloutEngine::add(const GroupRequest& request) {
   const int64_t length = std::ssize(request.prompt);
   scheduler_.add({.trajectory = {.prompt_index = request.prompt_index,
                                  .group = request.group,
+                                 .sample = request.first_sample,
                                  .prompt_length = length,
                                  .tokens = request.prompt,
                                  .loss_mask = std::vector<uint8_t>(length, 0)},

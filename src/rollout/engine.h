@@ -12,7 +12,7 @@ namespace onefold {
 struct GroupRequest {
   static auto fields(auto& self) {
     return std::tie(self.prompt_index, self.group, self.prompt, self.answers, self.max_new_tokens, self.key,
-                    self.rule);
+                    self.rule, self.first_sample);
   }
 
   int64_t prompt_index = 0;
@@ -22,6 +22,7 @@ struct GroupRequest {
   int64_t max_new_tokens = 0;
   RandomKey key;
   std::optional<ops::SamplingRule> rule;  // instead of the engine's
+  int64_t first_sample = 0;               // of its group, whose other answers may be sampled elsewhere
 };
 
 struct SamplingConfig {

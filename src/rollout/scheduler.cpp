@@ -103,7 +103,7 @@ std::vector<Sequence*> Scheduler::advance(const StepPlan::Chunk& chunk) {
   for (int64_t sample = 1; sample < count; ++sample) {
     pool_.share(sequence.blocks);
     answers.push_back(&running_.emplace_back(sequence));
-    answers.back()->trajectory.sample = sample;
+    answers.back()->trajectory.sample += sample;
     answers.back()->slot = slots_.allocate();
   }
   return answers;

@@ -16,7 +16,7 @@ enum class FinishReason : uint8_t { kStop, kLength };
 struct Trajectory {
   std::span<const TokenId> prompt() const { return std::span(tokens).first(prompt_length); }
   std::span<const TokenId> response() const { return std::span(tokens).subspan(prompt_length); }
-  int64_t response_length() const { return std::ssize(tokens) - prompt_length; }
+  int64_t response_length() const { return std::ssize(tokens) + omitted_tokens - prompt_length; }
   bool truncated() const { return finish_reason == FinishReason::kLength; }
   // With the length penalty. None where a reward function failed.
   std::optional<double> shaped_reward() const {
@@ -27,7 +27,22 @@ struct Trajectory {
     return std::tie(self.prompt_index, self.group, self.sample, self.prompt_length, self.tokens,
                     self.loss_mask, self.routes, self.logprobs, self.cutoffs, self.versions,
                     self.finish_reason, self.response_text, self.raw_reward, self.rewards_by_name,
-                    self.length_penalty, self.advantage);
+                    self.length_penalty, self.advantage, self.omitted_tokens);
+  }
+
+  // With nothing that grows with its length, and of its versions only the oldest.
+  Trajectory outline() const {
+    return {.prompt_index = prompt_index,
+            .group = group,
+            .sample = sample,
+            .prompt_length = prompt_length,
+            .versions = {versions.front()},
+            .finish_reason = finish_reason,
+            .raw_reward = raw_reward,
+            .rewards_by_name = rewards_by_name,
+            .length_penalty = length_penalty,
+            .advantage = advantage,
+            .omitted_tokens = std::ssize(tokens)};
   }
 
   int64_t prompt_index = 0;  // its row in the data
@@ -49,6 +64,8 @@ struct Trajectory {
   std::map<std::string, double> rewards_by_name;
   double length_penalty = 0;
   double advantage = 0;
+
+  int64_t omitted_tokens = 0;  // in an outline
 };
 
 // The answers to one draw of a prompt.

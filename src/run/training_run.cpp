@@ -157,15 +157,20 @@ void TrainingRun::close_step() {
     warn("step {} is not saved: {}", step, fault);
 }
 
-void TrainingRun::accumulate(Samples samples, Objective& objective, bool is_last) {
+void TrainingRun::accumulate(Samples all, Objective& objective) {
+  accumulate(trainer_->own_passes(all), {count_targets(all), count_tokens(all), all}, objective,
+             /*is_last=*/true);
+}
+
+void TrainingRun::accumulate(const Passes& own, const PartFacts& all, Objective& objective, bool is_last) {
   const Stopwatch watch;
-  trainer_->accumulate(samples, objective, RandomKey(source_.options().seed) / "dropout" / (steps_done() + 1),
+  trainer_->accumulate(own, objective, RandomKey(source_.options().seed) / "dropout" / (steps_done() + 1),
                        is_last);
   backend().synchronize();
   step_.seconds += watch.seconds();
-  step_.targets += count_targets(samples);
-  step_.tokens += count_tokens(samples);
-  step_.probe.offer(samples);
+  step_.targets += all.targets;
+  step_.tokens += all.tokens;
+  step_.probe.offer(all.probes);
 }
 
 Json TrainingRun::apply(double scale) {

@@ -23,6 +23,13 @@ class TrainingRun {
   // Restores any checkpoint, runs the job's loop, and saves. Returns the summary that it emits.
   Json train(Job& job);
 
+  // Of a part of a step, over all replicas.
+  struct PartFacts {
+    int64_t targets;
+    int64_t tokens;
+    Samples probes;  // the same on every rank; one of them may later be used to try the weights
+  };
+
   // For that loop. False when no step is left to take.
   bool begin_step();
   // Records the step's metrics, and evaluates and saves if that is due.
@@ -31,7 +38,8 @@ class TrainingRun {
   void abandon_step(const Json& of_job);
 
   // Between those, a step makes one call of apply() or skip(); see Trainer.
-  void accumulate(Samples samples, Objective& objective, bool is_last = true);
+  void accumulate(Samples all, Objective& objective);
+  void accumulate(const Passes& own, const PartFacts& all, Objective& objective, bool is_last);
   Json apply(double scale = 1);
   Json skip(const std::string& reason) const;
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "model/reshard.h"
 #include "sampling/sampler.h"
 
 namespace onefold {
@@ -26,10 +27,10 @@ class ColocatedSampler final : public Sampler {
 
  private:
   const World& world() const { return mesh_.world(); }
-  std::unique_ptr<Decoder> resharded_model() const;
-  // This replica's share of the draws.
+  std::unique_ptr<Decoder> resharded_model();
+  // This replica's share of the answers.
   std::vector<Trajectory> sample(std::span<const Draw> draws, const RolloutConfig& config,
-                                 int64_t weight_version) const;
+                                 int64_t weight_version);
 
   const Decoder& model_;
   Mesh mesh_;
@@ -37,6 +38,7 @@ class ColocatedSampler final : public Sampler {
   const Rewards& rewards_;
   SchedulerLimits limits_;
   Progress progress_;
+  std::optional<Resharding> resharding_;  // once it has been needed
 };
 
 }  // namespace onefold

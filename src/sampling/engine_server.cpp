@@ -39,7 +39,7 @@ class TrainerLink {
 
 class EngineServer {
  public:
-  EngineServer(const World& job, const Roles& roles, const Decoder& model, const Publisher& publisher,
+  EngineServer(const World& job, const Roles& roles, const Decoder& model, Publisher& publisher,
                RolloutEngine& engine)
       : mesh_(model.mesh()),
         ranks_(job.subset(roles.first_rank_of(mesh_.rank() / roles.sampler.engine_ranks()),
@@ -104,7 +104,7 @@ class EngineServer {
 
   const Mesh& mesh_;
   World ranks_;  // of this engine
-  const Publisher& publisher_;
+  Publisher& publisher_;
   RolloutEngine& engine_;
   std::unique_ptr<TrainerLink> link_;
   EngineReport report_;
@@ -115,7 +115,7 @@ class EngineServer {
 
 }  // namespace
 
-void serve_engine(const World& job, const Roles& roles, const Decoder& model, const Publisher& publisher,
+void serve_engine(const World& job, const Roles& roles, const Decoder& model, Publisher& publisher,
                   const SamplingConfig& sampling, const SchedulerLimits& limits,
                   const std::function<void()>& on_first_weights) {
   RolloutEngine engine(model, sampling, limits);

@@ -8,7 +8,7 @@ namespace onefold {
 // What a sampling rank does for the whole job: it follows the trainer's orders between its engine's steps,
 // and reports each answer as it ends. `model` is empty, or holds only a frozen base, until the first weights
 // come.
-void serve_engine(const World& job, const Roles& roles, const Decoder& model, const Publisher& publisher,
+void serve_engine(const World& job, const Roles& roles, const Decoder& model, Publisher& publisher,
                   const SamplingConfig& sampling, const SchedulerLimits& limits,
                   const std::function<void()>& on_first_weights);
 

@@ -3,7 +3,6 @@
 #include "base/random.h"
 #include "device/backend.h"
 #include "model/digest.h"
-#include "model/reshard.h"
 #include "sampling/sampler.h"
 #include "train/scorer.h"
 
@@ -31,30 +30,29 @@ std::string listed(const std::vector<std::string>& names) {
 
 }  // namespace
 
-Publisher::Publisher(const World& job, const Roles& roles, const Decoder& model, Probe probe)
+Publisher::Publisher(const World& job, const Roles& roles, const Decoder& model, Probe probe,
+                     int64_t bucket_bytes)
     : job_(job),
       roles_(roles),
       model_(model),
       other_role_(Decoder::outline(model.spec(), model.lora(), Trainable::kNothing,
                                    roles.trains(job.rank()) ? roles.sampler : roles.trainer)),
-      all_(job.group(identity_permutation(job.size()), Traffic::kActivations)),
+      resharding_(job.group(identity_permutation(job.size()), Traffic::kActivations), {trainers()},
+                  {engines(), roles.trainer.ranks},
+                  model.lora() ? std::optional(ParameterKind::kAdapter) : std::nullopt, bucket_bytes),
       probe_(std::move(probe)) {}
 
-void Publisher::publish(int64_t version, RolloutEngine* engine) const {
+void Publisher::publish(int64_t version, RolloutEngine* engine) {
   transfer();
   verify(version, engine);
   gather_fallbacks(job_);
 }
 
-void Publisher::transfer(int64_t bucket_bytes) const {
-  const bool trains = roles_.trains(job_.rank());
-  reshard(all_, {(trains ? model_ : other_role_).parameters()},
-          {(trains ? other_role_ : model_).parameters(), roles_.trainer.ranks},
-          model_.lora() ? std::optional(ParameterKind::kAdapter) : std::nullopt, bucket_bytes);
-}
+void Publisher::transfer() const { resharding_.run(trainers(), engines()); }
 
-void Publisher::verify(int64_t version, RolloutEngine* engine) const {
+void Publisher::verify(int64_t version, RolloutEngine* engine) {
   const std::string of_digests = compare_digests();
+  has_compared_base_ = model_.lora().has_value();
   const std::string of_probes = compare_probes();
   std::string problem = job_.from_leader([&] { return of_digests.empty() ? of_probes : of_digests; });
   // Rounding may send a token to another expert, and change all that follows. A fault also shows on other
@@ -72,7 +70,7 @@ std::string Publisher::compare_digests() const {
   std::vector<ShardDigest> own;
   std::vector<std::string> names;
   for (const Parameter& parameter : model_.parameters()) {
-    if (parameter.is_held()) {
+    if (parameter.is_held() && !(has_compared_base_ && parameter.kind == ParameterKind::kBase)) {
       const Shape holders = parameter.layout.holders(parameter.shape, mesh.layout(), mesh.rank());
       own.push_back({std::ssize(names), roles_.trains(job_.rank()),
                      std::ranges::find(holders, mesh.rank()) - holders.begin(),

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "parallel/redistribute.h"
+#include "model/reshard.h"
 #include "parallel/roles.h"
 #include "rollout/engine.h"
 
@@ -17,17 +17,25 @@ class Publisher {
   };
 
   // `model` is the trainer's or an engine's, as this rank's role is.
-  Publisher(const World& job, const Roles& roles, const Decoder& model, Probe probe);
+  Publisher(const World& job, const Roles& roles, const Decoder& model, Probe probe,
+            int64_t bucket_bytes = kBucketBytes);
 
   // Throws a PublicationFailure, on every rank, unless the engines now serve the trainer's weights. Their
   // ranks pass the `engine` that is to sample from them.
-  void publish(int64_t version, RolloutEngine* engine = nullptr) const;
+  void publish(int64_t version, RolloutEngine* engine = nullptr);
 
-  // Its two halves. With LoRA only the adapter moves, but everything is checked.
-  void transfer(int64_t bucket_bytes = kBucketBytes) const;
-  void verify(int64_t version, RolloutEngine* engine = nullptr) const;
+  // Its two halves. With LoRA only the adapter moves, and the frozen base is compared only the first time.
+  void transfer() const;
+  void verify(int64_t version, RolloutEngine* engine = nullptr);
 
  private:
+  const Parameters& trainers() const {
+    return (roles_.trains(job_.rank()) ? model_ : other_role_).parameters();
+  }
+  const Parameters& engines() const {
+    return (roles_.trains(job_.rank()) ? other_role_ : model_).parameters();
+  }
+
   // On the leader each says what is wrong, if anything.
   std::string compare_digests() const;
   std::string compare_probes() const;
@@ -39,8 +47,9 @@ class Publisher {
   Roles roles_;
   const Decoder& model_;
   Decoder other_role_;  // an outline
-  Group all_;
+  Resharding resharding_;
   Probe probe_;
+  bool has_compared_base_ = false;
 };
 
 }  // namespace onefold

@@ -11,7 +11,7 @@ void RemoteSampler::start(std::span<const Draw> draws, const RolloutConfig& conf
 
 Rollout RemoteSampler::take(std::span<const Draw> draws, const RolloutConfig& config,
                             int64_t /*weight_version*/, int64_t count) {
-  Rollout rollout = trainers_.from_leader([&] { return queue_->take(draws, config, count); });
+  Rollout rollout = with_outlines(trainers_, [&] { return queue_->take(draws, config, count); });
   // A stop cuts the wait and the rewards short.
   trainers_.stop_together_if_requested();
   return rollout;

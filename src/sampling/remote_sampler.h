@@ -9,7 +9,7 @@ namespace onefold {
 class RemoteSampler final : public Sampler {
  public:
   // `queue` is the leader's alone.
-  RemoteSampler(World trainers, const Publisher& publisher, std::unique_ptr<SampleQueue> queue)
+  RemoteSampler(World trainers, Publisher& publisher, std::unique_ptr<SampleQueue> queue)
       : trainers_(std::move(trainers)), publisher_(publisher), queue_(std::move(queue)) {}
 
   void start(std::span<const Draw> draws, const RolloutConfig& config) override;
@@ -21,7 +21,7 @@ class RemoteSampler final : public Sampler {
 
  private:
   World trainers_;
-  const Publisher& publisher_;
+  Publisher& publisher_;
   std::unique_ptr<SampleQueue> queue_;
   int64_t publications_ = 0;
 };

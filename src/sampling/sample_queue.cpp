@@ -67,7 +67,7 @@ struct SampleQueue::State {
 
 SampleQueue::SampleQueue(const World& job, const Roles& roles, const Limits& limits, const Encoder& encoder,
                          const Rewards& rewards)
-    : state_(std::make_shared<Monitor<State>>()) {
+    : replicas_(roles.sampler.data()), state_(std::make_shared<Monitor<State>>()) {
   for (int64_t engine = 0; engine < roles.engines(); ++engine) {
     auto orders = std::make_unique<Channel>(job, 0, roles.first_rank_of(engine));
     state_->update([&](State& state) {
@@ -120,9 +120,14 @@ void SampleQueue::add(std::span<const Draw> draws, const RolloutConfig& config) 
     for (const Draw& draw : draws) {
       const int64_t ticket = ticket_of(draw, config);
       if (!state.entries.try_emplace(ticket, draw, config.answers).second) continue;
-      state.unassigned.insert(
-          place, {draw.prompt->index, ticket, draw.prompt->tokens, config.answers,
-                  config.most_tokens_after(std::ssize(draw.prompt->tokens)), draw.key, config.sampling.rule});
+      const int64_t parts = std::min(config.answers, ceil_div(replicas_, std::ssize(draws)));
+      for (int64_t part = 0; part < parts; ++part) {
+        const int64_t first = config.answers * part / parts;
+        state.unassigned.insert(place, {draw.prompt->index, ticket, draw.prompt->tokens,
+                                        (config.answers * (part + 1) / parts) - first,
+                                        config.most_tokens_after(std::ssize(draw.prompt->tokens)), draw.key,
+                                        config.sampling.rule, first});
+      }
     }
     state.deal();
   });

@@ -24,7 +24,8 @@ class SampleQueue : NonCopyable {
               const Rewards& rewards);
   ~SampleQueue();
 
-  // Passes over the draws that it has already. An evaluation goes first.
+  // Passes over the draws that it has already. An evaluation goes first. Groups are divided if the engines'
+  // replicas outnumber them.
   void add(std::span<const Draw> draws, const RolloutConfig& config);
   // Waits for any `count` of the draws, and gives them in their order. Gives nothing if a stop is requested.
   Rollout take(std::span<const Draw> draws, const RolloutConfig& config, int64_t count);
@@ -41,6 +42,7 @@ class SampleQueue : NonCopyable {
   void reward_groups(const Encoder& encoder, const Rewards& rewards) const;
   void stop_rewarding();
 
+  int64_t replicas_;  // of all engines
   std::shared_ptr<Monitor<State>> state_;
   std::vector<std::unique_ptr<Channel>> reports_;
   std::vector<std::thread> rewarders_;

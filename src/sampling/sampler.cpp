@@ -50,6 +50,18 @@ Rollout rewarded(std::vector<AnswerGroup> groups, std::span<const Draw> draws, c
   return rollout;
 }
 
+Rollout with_outlines(const World& world, const std::function<Rollout()>& compute) {
+  Rollout whole;
+  Rollout outlines = world.from_leader([&] {
+    whole = compute();
+    Rollout result{.tallies = whole.tallies};
+    for (const AnswerGroup& group : whole.groups)
+      std::ranges::transform(group, std::back_inserter(result.groups.emplace_back()), &Trajectory::outline);
+    return result;
+  });
+  return std::move(world.leads() ? whole : outlines);
+}
+
 RewardTally Rollout::tally() const {
   RewardTally all;
   for (const RewardTally& of_group : tallies) all.add(of_group);

@@ -28,8 +28,8 @@ struct PublicationFailure : Failure {
   using Failure::Failure;
 };
 
-// Prompts in, decoded and rewarded answers out. Every rank of the trainer makes each call, and gets all the
-// answers.
+// Prompts in, decoded and rewarded answers out. Every rank of the trainer makes each call. The leader gets
+// the answers, and the others their outlines.
 class Sampler : public Interface {
  public:
   // Announces draws that take() will ask for. Where other ranks sample, they begin at once.
@@ -51,6 +51,9 @@ std::vector<AnswerGroup> group_by_id(std::vector<Trajectory> trajectories);
 // Decodes and rewards one group per draw.
 Rollout rewarded(std::vector<AnswerGroup> groups, std::span<const Draw> draws, const Encoder& encoder,
                  const Rewards& rewards);
+
+// The leader calls `compute` and keeps the result. The other ranks get its outline.
+Rollout with_outlines(const World& world, const std::function<Rollout()>& compute);
 
 // Every prompt once, with its row as the group id.
 std::vector<Draw> draw_each(const std::vector<Prompt>& prompts, RandomKey key);

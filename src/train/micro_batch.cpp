@@ -62,7 +62,7 @@ MicroBatch::MicroBatch(const ModelSpec& spec, const Share& share, std::optional<
   if (dropout_key) {
     std::vector<RandomKey> keys(share.samples.size());
     for (int64_t i = 0; i < std::ssize(keys); ++i)
-      keys[i] = *dropout_key / share.samples[i].identity.value_or(share.first_sample + i);
+      keys[i] = *dropout_key / share.samples[i].identity.value_or(i);
     batch_.key_dropout(keys);
   }
 }

@@ -10,7 +10,7 @@ struct ScoreRequest {
   bool entropy = false;
 };
 
-// Turns the scores of a step's targets, numbered through the whole step, into its loss.
+// Turns the scores of a replica's targets, numbered through all its passes, into its part of the step's loss.
 class Objective : public Interface {
  public:
   virtual ScoreRequest request() const { return {}; }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/kernels.h"
 #include "train/portions.h"
 
 namespace onefold {
@@ -45,6 +46,8 @@ class Optimizer {
   void set_updates(int64_t updates) { updates_ = updates; }
 
  private:
+  void update_in_place(const AdamWStep& step) const;
+  void update_on_host(const AdamWStep& step) const;
   void publish_masters() const;
 
   const Mesh& mesh_;

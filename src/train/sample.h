@@ -22,7 +22,6 @@ struct Sample {
   std::span<const uint8_t> is_target;  // a flag per token
   std::span<const float> cutoffs;      // one per target, from top-p or top-k sampling; or none
   bool continues_pack = false;         // counts as one sample with the sample before it
-  bool has_gradient = true;            // false where it is known to be zero, which saves the backward pass
   std::span<const uint16_t> routes;    // the experts to replay, token after token; or none
   std::optional<int64_t> identity;     // keys its dropout; by default, its place in the step does
 };

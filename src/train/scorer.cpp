@@ -8,11 +8,10 @@
 
 namespace onefold {
 
-ops::TokenScores score_samples(const Decoder& model, Samples samples, const MicroBatchLimit& limit,
-                               const ScoreRequest& request, const ForwardOptions& options) {
+Tensor score_passes(const Decoder& model, const Passes& passes, const ScoreRequest& request,
+                    const ForwardOptions& options) {
   const c10::NoGradGuard no_graph;
-  const Mesh& mesh = model.mesh();
-  const Tensor all = at::zeros({3, count_targets(samples)}, backend().options().dtype(at::kFloat));
+  Tensor all = at::zeros({3, count_targets(passes.samples)}, backend().options().dtype(at::kFloat));
   const auto forward = [&](MicroBatch& micro, const Tensor& input, bool /*is_last_pass*/) {
     return model.forward(micro.batch(), micro, options, input);
   };
@@ -25,8 +24,24 @@ ops::TokenScores score_samples(const Decoder& model, Samples samples, const Micr
     if (request.entropy) own[2].copy_(scores.entropy);
     return Tensor();
   };
-  run_pipeline(model, shares_of({samples}, limit, mesh.layout().position(Axis::kData, mesh.rank())),
-               {forward, head});
+  run_pipeline(model, passes.shares(), {forward, head});
+  return all;
+}
+
+ops::TokenScores score_samples(const Decoder& model, Samples samples, const MicroBatchLimit& limit,
+                               const ScoreRequest& request, const ForwardOptions& options) {
+  const Mesh& mesh = model.mesh();
+  const Hand hand = deal(samples, limit, mesh[Axis::kData].size())[mesh[Axis::kData].rank()];
+  const Tensor own = score_passes(model, Passes::of(samples, hand), request, options);
+
+  Shape starts{0};
+  for (const Sample& sample : samples) starts.push_back(starts.back() + sample.targets());
+  Shape places;
+  for (const int64_t i : hand.samples) {
+    for (int64_t target = starts[i]; target < starts[i + 1]; ++target) places.push_back(target);
+  }
+  const Tensor all = own.new_zeros({3, starts.back()});
+  if (!places.empty()) all.index_copy_(1, to_tensor(places, own.device()), own);
   mesh.sum_over_replicas(all);
   return {all[0], all[1], request.entropy ? all[2] : Tensor()};
 }

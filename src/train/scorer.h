@@ -6,6 +6,10 @@
 
 namespace onefold {
 
+// [3, the replica's targets], as the fields of TokenScores, with no gradient. Only the last stage has them.
+Tensor score_passes(const Decoder& model, const Passes& passes, const ScoreRequest& request,
+                    const ForwardOptions& options = {});
+
 // The scores of every target of `samples`, in order, with no gradient. Every rank calls it, and gets them
 // all.
 ops::TokenScores score_samples(const Decoder& model, Samples samples, const MicroBatchLimit& limit,

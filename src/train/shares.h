@@ -13,16 +13,33 @@ struct MicroBatchLimit {
   std::optional<int64_t> samples;
 };
 
-// The consecutive samples of one forward pass. There may be none.
-struct Share {
-  Samples samples;
-  // Their numbers within the step.
-  int64_t first_sample = 0;
-  int64_t first_target = 0;
+// What one data-parallel replica gets of some samples.
+struct Hand {
+  Shape samples;     // their numbers, pass after pass
+  Shape pass_sizes;  // a pass may have no sample
 };
 
-// One data-parallel replica's passes over `all`. The replicas get about equal numbers of tokens, and exactly
-// equal numbers of passes, since they meet in collectives.
-std::vector<Share> shares_of(const Share& all, const MicroBatchLimit& limit, Position replica);
+// The replicas get equal numbers of passes, since they meet in collectives, and passes that run at the same
+// time get about equal numbers of tokens. A single replica keeps the samples' order.
+std::vector<Hand> deal(Samples samples, const MicroBatchLimit& limit, int64_t replicas);
+
+// The samples of one forward pass.
+struct Share {
+  Samples samples;
+  int64_t first_target = 0;  // its number among the replica's
+};
+
+// One replica's passes.
+struct Passes {
+  // For ranks that all have every sample. A sample without an identity gets its number as one.
+  static Passes of(Samples all, const Hand& hand);
+
+  std::vector<Share> shares() const;
+
+  std::vector<Sample> samples;
+  Shape sizes;
+  int64_t all_tokens = 0;    // of every replica
+  bool has_gradient = true;  // false where it is known to be zero, which saves the backward pass
+};
 
 }  // namespace onefold

@@ -8,10 +8,15 @@
 
 namespace onefold {
 
-void Trainer::accumulate(Samples samples, Objective& objective, RandomKey dropout_key, bool is_last) {
+void Trainer::accumulate(const Passes& passes, Objective& objective, RandomKey dropout_key, bool is_last) {
   const std::optional<LoraSpec>& lora = model_.lora();
-  add_gradient(samples, {objective, lora && lora->dropout > 0 ? std::optional(dropout_key) : std::nullopt,
-                         is_last, count_tokens(samples)});
+  add_gradient(passes,
+               {objective, lora && lora->dropout > 0 ? std::optional(dropout_key) : std::nullopt, is_last});
+}
+
+Passes Trainer::own_passes(Samples all) const {
+  const Group& replicas = model_.mesh()[Axis::kData];
+  return Passes::of(all, deal(all, config_.limit, replicas.size())[replicas.rank()]);
 }
 
 StepResult Trainer::apply(double lr, double scale) {
@@ -25,24 +30,18 @@ double Trainer::gradient_norm_on(const TokenIds& tokens) {
   const std::vector<uint8_t> every_token(tokens.size(), 1);
   CrossEntropy objective(std::ssize(tokens) - 1);
   totals_ = {};
-  add_gradient(std::vector<Sample>{{tokens, every_token}},
-               {objective, {}, /*is_last=*/true, std::ssize(tokens)});
+  add_gradient(own_passes(std::vector<Sample>{{tokens, every_token}}), {objective, {}, /*is_last=*/true});
   return sum_over_ranks(1).gradient_norm;
 }
 
-void Trainer::add_gradient(Samples samples, const Part& part) {
+void Trainer::add_gradient(const Passes& passes, const Part& part) {
   if (!totals_.loss.defined()) {
     optimizer_.clear_gradients();
     totals_.loss = at::zeros({}, backend().options().dtype(at::kFloat));
     totals_.balancing_loss = totals_.loss.clone();
   }
-  const Samples trained(samples.begin(), std::ranges::find(samples, false, &Sample::has_gradient));
-  {
-    const c10::AutoGradMode with_graph(true);
-    run_passes({trained}, part);
-  }
-  const c10::NoGradGuard no_graph;
-  run_passes({samples.subspan(trained.size()), std::ssize(trained), count_targets(trained)}, part);
+  const c10::AutoGradMode with_graph(passes.has_gradient);
+  run_passes(passes, part);
 }
 
 StepResult Trainer::sum_over_ranks(double scale) {
@@ -60,7 +59,7 @@ StepResult Trainer::sum_over_ranks(double scale) {
           .flops = values[2]};
 }
 
-void Trainer::run_passes(const Share& all, const Part& part) {
+void Trainer::run_passes(const Passes& passes, const Part& part) {
   Objective& objective = part.objective;
   const bool balances = config_.balancing_coefficient != 0 && model_.layers_with_experts() > 0;
   const auto forward = [&](MicroBatch& micro, const Tensor& input, bool is_last_pass) {
@@ -70,7 +69,7 @@ void Trainer::run_passes(const Share& all, const Part& part) {
     if (balances) micro.routing.track_balance();
     Tensor output = model_.forward(micro.batch(), micro, options, input);
     if (balances) {
-      const double weight = ratio(count_tokens(micro.share.samples), part.tokens) *
+      const double weight = ratio(count_tokens(micro.share.samples), passes.all_tokens) *
                             ratio(model_.layers_with_experts(), model_.spec().layers_with_experts());
       totals_.balancing_loss +=
           micro.routing.balancing_loss(weight, config_.balancing_coefficient, model_.split_of(micro.batch()));
@@ -88,9 +87,7 @@ void Trainer::run_passes(const Share& all, const Part& part) {
     totals_.loss += result.loss;
     return result.hidden_gradient;
   };
-  const Mesh& mesh = model_.mesh();
-  run_pipeline(model_, shares_of(all, config_.limit, mesh.layout().position(Axis::kData, mesh.rank())),
-               {forward, head}, part.dropout_key);
+  run_pipeline(model_, passes.shares(), {forward, head}, part.dropout_key);
 }
 
 // The backward pass costs two products for each forward one, or one where the weight is frozen.

@@ -24,16 +24,17 @@ struct StepResult {
   double flops = 0;      // of all ranks, without recompute
 };
 
-// The one training step, for SFT and GRPO alike and under any layout. Every rank makes each call, with all
-// the samples.
+// The one training step, for SFT and GRPO alike and under any layout. Every rank makes each call.
 class Trainer {
  public:
   Trainer(const Decoder& model, const TrainerConfig& config)
       : model_(model), config_(config), optimizer_(model.parameters(), config.adamw, config.bucket_values) {}
 
-  // A step is one or more parts, whose losses add up. Every sample has a target, and those with a gradient
-  // come first. Marking the last part lets the ranks sum gradients during its backward pass.
-  void accumulate(Samples samples, Objective& objective, RandomKey dropout_key, bool is_last);
+  // A step is one or more parts, whose losses add up. Every sample has a target. Marking the last part lets
+  // the ranks sum gradients during its backward pass.
+  void accumulate(const Passes& passes, Objective& objective, RandomKey dropout_key, bool is_last);
+  // This replica's, of samples that every rank has.
+  Passes own_passes(Samples all) const;
   // Ends the step, with its loss multiplied by `scale`. Only this changes the weights.
   StepResult apply(double lr, double scale = 1);
   // Abandons any step under way, and changes no weight.
@@ -54,11 +55,10 @@ class Trainer {
     Objective& objective;
     std::optional<RandomKey> dropout_key;
     bool is_last;
-    int64_t tokens;
   };
 
-  void add_gradient(Samples samples, const Part& part);
-  void run_passes(const Share& all, const Part& part);
+  void add_gradient(const Passes& passes, const Part& part);
+  void run_passes(const Passes& passes, const Part& part);
   StepResult sum_over_ranks(double scale);
   double flops_of(const ForwardWork& work) const;
 

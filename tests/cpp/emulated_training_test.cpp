@@ -53,7 +53,9 @@ TEST_P(CudaTrainingTest, TheDeltaRuleWithBranchesAndStrongDecays) {
   }
 }
 
-TEST_P(CudaTrainingTest, TheDeltaRuleStaysAccurateWhenEveryKeyIsTheSame) {
+// The worst case for bf16: an output is then a sum of a chunk's corrections that all but cancel, and each has
+// been rounded, as has its factor. A power series for the inverse would be off by orders of magnitude.
+TEST_P(CudaTrainingTest, WithEqualKeysTheDeltaRulesErrorGrowsWithTheRootOfAChunk) {
   if (!is_bf16()) return;
   const c10::NoGradGuard no_graph;
   Tensors x = delta_inputs(128, 32, 32, 1e-3);
@@ -63,7 +65,7 @@ TEST_P(CudaTrainingTest, TheDeltaRuleStaysAccurateWhenEveryKeyIsTheSame) {
   EXPECT_LT(row_error(own.delta_rule.run({typed(x[0]), typed(x[1]), typed(x[2]), x[3], typed(x[4])},
                                          ChunkLayout(offsets), {}),
                       ops::delta_rule_reference({x[0], x[1], x[2], x[3], x[4]}, offsets)),
-            kDeltaTolerance);
+            2 * 0x1p-8 * std::sqrt(kDeltaChunkTokens));
 }
 
 TEST_P(CudaTrainingTest, ANanStaysInItsSequence) {

@@ -45,6 +45,10 @@ struct Outcome {
   Tensor logprobs;
 };
 
+void reshard(const Parameters& from, const Parameters& to, int64_t bucket_bytes = kBucketBytes) {
+  Resharding(from.mesh().all(), {from}, {to}, std::nullopt, bucket_bytes).run(from, to);
+}
+
 class ParallelTest : public CpuTest {
  protected:
   // Between them, every kind of parameter. No width divides evenly.
@@ -84,7 +88,7 @@ class ParallelTest : public CpuTest {
             job.tokens.emplace_back(random_tokens(rows == 1 ? 2 : between(2, 30), job.spec.vocabulary));
         std::vector<uint8_t>& mask = job.masks.emplace_back(tokens.size(), 1);
         std::fill_n(mask.begin(), between(0, std::ssize(mask) - 1), 0);
-        samples.push_back({.tokens = tokens, .is_target = mask, .has_gradient = row < 6});
+        samples.push_back({.tokens = tokens, .is_target = mask});
       }
     }
     return job;
@@ -293,23 +297,6 @@ TEST_F(ParallelTest, NoLayoutChangesTheSamplesOrTheirRoutes) {
                 1e-5);
     }
   }
-}
-
-TEST(SharesTest, ReplicasGetEqualNumbersOfPassesAndEverySampleOnce) {
-  const TokenIds tokens(60);
-  const std::vector<uint8_t> mask(60, 1);
-  std::vector<Sample> samples(3, {tokens, mask});
-  samples.push_back({std::span(tokens).first(4), std::span(mask).first(4)});
-  const auto sizes = [&](Samples all, int64_t replica) {
-    Shape result;
-    for (const Share& share : shares_of({all}, {.tokens = 64}, {replica, 2}))
-      result.push_back(count_tokens(share.samples));
-    return result;
-  };
-  EXPECT_EQ(sizes(samples, 0), (Shape{60, 60}));
-  EXPECT_EQ(sizes(samples, 1), (Shape{64, 0}));
-  EXPECT_EQ(sizes(Samples(samples).first(1), 0), Shape{60});
-  EXPECT_EQ(sizes(Samples(samples).first(1), 1), Shape{0});
 }
 
 TEST(LayoutTest, StagesShareTheLayersThatAreLeftOpen) {

@@ -13,7 +13,7 @@ namespace {
 class PublisherTest : public CpuTest {
  protected:
   // Runs on every rank after version 1 was published and the trainer has moved on to version 2.
-  using Scene = std::function<void(const Publisher&, const Decoder& model, int64_t rank)>;
+  using Scene = std::function<void(Publisher&, const Decoder& model, int64_t rank)>;
 
   // Returns the failure, if any. Every rank must see the same one.
   std::string play(const Roles& roles, const Scene& scene, const std::optional<LoraSpec>& lora = {}) {
@@ -25,15 +25,16 @@ class PublisherTest : public CpuTest {
       if (!trains) own_spec.norm_epsilon *= engines_epsilon_factor;
       const Decoder model(own_spec, lora, Trainable::kNothing,
                           {{job.subset(trains ? 0 : roles.trainer.ranks, layout.ranks), layout}});
+      const int64_t base_seed = trains ? 0 : engines_base_seed;
       const auto load_version = [&](int64_t version) {
         model.parameters().load([&](const ParameterSpec& parameter, const Region& region) {
           const bool is_frozen = lora && parameter.kind == ParameterKind::kBase;
           const Tensor values =
-              random_weights(is_frozen ? 0 : version, 0.3)({parameter.name, parameter.shape}, region);
+              random_weights(is_frozen ? base_seed : version, 0.3)({parameter.name, parameter.shape}, region);
           return trains || is_frozen ? values : values * std::nan("");
         });
       };
-      const Publisher publisher(job, roles, model, {{5, 9, 2, 40, 5, 9}, /*tolerance=*/1e-4});
+      Publisher publisher(job, roles, model, {{5, 9, 2, 40, 5, 9}, /*tolerance=*/1e-4}, bucket_bytes);
       load_version(1);
       failures[job.rank()] = message_of<Failure>([&] {
         publisher.publish(1);
@@ -49,7 +50,7 @@ class PublisherTest : public CpuTest {
   // `fault` meets the last rank's tensor of this name, after the transfer.
   std::string plant(const std::string& name,
                     const std::function<void(const Tensor& now, const Tensor& before)>& fault) {
-    return play(kRoles, [&](const Publisher& publisher, const Decoder& model, int64_t rank) {
+    return play(kRoles, [&](Publisher& publisher, const Decoder& model, int64_t rank) {
       const Tensor served = rank == 7
                                 ? std::ranges::find(model.parameters(), name, &Parameter::name)->weight.value
                                 : at::empty({});
@@ -67,23 +68,37 @@ class PublisherTest : public CpuTest {
                                 {.ranks = 4, .tensor = 2, .expert = 2}};
   ModelSpec spec = ModelSpec::from_config(hybrid_config(), "the test's config");
   double engines_epsilon_factor = 1;
+  int64_t engines_base_seed = 0;
+  int64_t bucket_bytes = kBucketBytes;
 };
 
 TEST_F(PublisherTest, WeightsArriveBetweenAnyTwoLayoutsInBucketsSmallerThanATensor) {
+  bucket_bytes = 1000;
   for (int trial = 0; trial < 8; ++trial) {
     const auto layouts = possible_layouts(spec, between(1, 4));
     const Layout trainer = layouts[between(0, std::ssize(layouts) - 1)];
     const Roles roles{trainer, separate_sampler_layout(spec, trainer, 4, int64_t{1} << between(0, 2))};
     const auto lora = trial % 2 == 0 ? std::nullopt
                                      : std::optional(LoraSpec{.rank = 2, .modules = adaptable_modules(spec)});
-    EXPECT_EQ(play(
-                  roles,
-                  [](const Publisher& publisher, const Decoder&, int64_t) {
-                    publisher.transfer(/*bucket_bytes=*/1000);
-                  },
-                  lora),
-              "");
+    EXPECT_EQ(
+        play(roles, [](Publisher& publisher, const Decoder&, int64_t) { publisher.transfer(); }, lora), "");
   }
+}
+
+TEST_F(PublisherTest, AFrozenBaseIsComparedOnlyTheFirstTime) {
+  const LoraSpec lora{.rank = 2, .modules = adaptable_modules(spec)};
+  const std::string name = "model.norm.weight";
+  const Scene spoils_the_base = [&](Publisher& publisher, const Decoder& model, int64_t rank) {
+    publisher.transfer();
+    if (rank == 7)
+      std::ranges::find(model.parameters(), name, &Parameter::name)
+          ->weight.value.view(at::kInt)[3]
+          .bitwise_xor_(1);
+  };
+  EXPECT_EQ(play(kRoles, spoils_the_base, lora), "");
+  engines_base_seed = 1;
+  expect_names(play(kRoles, spoils_the_base, lora),
+               "version 1 of the weights failed its check, and was not sampled from: not every rank");
 }
 
 TEST_F(PublisherTest, OneFlippedBitInOneReplicaIsCaught) {
@@ -106,19 +121,18 @@ TEST_F(PublisherTest, ASkippedBucketIsCaught) {
 }
 
 TEST_F(PublisherTest, AStaleVersionIsCaught) {
-  expect_names(play(kRoles, [](const Publisher&, const Decoder&, int64_t) {}),
+  expect_names(play(kRoles, [](Publisher&, const Decoder&, int64_t) {}),
                "version 2 of the weights failed its check");
 }
 
 TEST_F(PublisherTest, TheProbeCatchesRightWeightsThatComputeWrongly) {
   engines_epsilon_factor = 1.1;
-  expect_names(
-      play(kRoles, [](const Publisher& publisher, const Decoder&, int64_t) { publisher.transfer(); }),
-      "differ on the probe");
+  expect_names(play(kRoles, [](Publisher& publisher, const Decoder&, int64_t) { publisher.transfer(); }),
+               "differ on the probe");
 }
 
 TEST_F(PublisherTest, TheProbeCatchesAFaultThatOnlyDecodingHas) {
-  const Scene with_engines = [](const Publisher& publisher, const Decoder& model, int64_t rank) {
+  const Scene with_engines = [](Publisher& publisher, const Decoder& model, int64_t rank) {
     std::optional<RolloutEngine> engine;
     if (!kRoles.trains(rank))
       engine.emplace(model, SamplingConfig{},

@@ -21,7 +21,7 @@ class UnevenReward final : public RewardFunction {
 class QueueTest : public CpuTest {
  protected:
   // Each round is started two ahead, and taken in two parts, while weights are published.
-  void lead(const World& job, const Publisher& publisher) {
+  void lead(const World& job, Publisher& publisher) {
     const Encoder encoder(nullptr, {});
     Rewards rewards;
     rewards.add("uneven", 1, std::make_unique<UnevenReward>());
@@ -63,7 +63,7 @@ TEST_F(QueueTest, EveryGroupComesBackOnceWithItsOwnPromptAndReward) {
     const Decoder model(ModelSpec::from_config(tiny_config(), "the test's config"), std::nullopt,
                         Trainable::kNothing, {{job.subset(job.leads() ? 0 : 1, layout.ranks), layout}});
     model.parameters().load(random_weights(/*seed=*/1, /*normal_deviation=*/0.3));
-    const Publisher publisher(job, kRoles, model, {{5, 9, 2}, /*tolerance=*/1e-4});
+    Publisher publisher(job, kRoles, model, {{5, 9, 2}, /*tolerance=*/1e-4});
     if (job.leads()) {
       lead(job, publisher);
     } else {

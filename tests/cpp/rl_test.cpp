@@ -58,7 +58,7 @@ TEST_F(RlTest, KlEstimatorsByHand) {
 std::vector<float> gradient_of(const Experience& experience, const std::vector<float>& logprobs,
                                const PolicyLossConfig& config) {
   const Tensor leaf = to_tensor(logprobs, at::kCPU).requires_grad_();
-  ops::backward(PolicyObjective({&experience}, config).loss({leaf, leaf, leaf.detach()}, 0));
+  ops::backward(PolicyObjective({&experience, 1}, config).loss({leaf, leaf, leaf.detach()}, 0));
   return to_vector<float>(leaf.grad());
 }
 

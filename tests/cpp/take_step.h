@@ -6,7 +6,7 @@ namespace onefold::testing {
 
 inline StepResult take_step(Trainer& trainer, Samples samples, Objective& objective, double lr,
                             RandomKey dropout_key = {}) {
-  trainer.accumulate(samples, objective, dropout_key, /*is_last=*/true);
+  trainer.accumulate(trainer.own_passes(samples), objective, dropout_key, /*is_last=*/true);
   return trainer.apply(lr);
 }
 

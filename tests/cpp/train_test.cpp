@@ -65,7 +65,7 @@ TEST_F(TrainTest, RecurrentLayersShareEachPromptAmongItsAnswers) {
     expect_the_gradient_of_single_samples(samples, hybrid_config(), 2000, recompute);
 
   // The first of the last group's three answers would fit too.
-  EXPECT_EQ(shares_of({samples}, {.tokens = 500}, {.index = 0, .size = 1}).front().samples.size(), 6);
+  EXPECT_EQ(deal(samples, {.tokens = 500}, 1).front().pass_sizes.front(), 6);
 }
 
 TEST_F(TrainTest, APromptIsComputedOnceForItsAnswers) {

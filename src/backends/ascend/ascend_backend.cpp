@@ -71,7 +71,9 @@ DeviceProfile profile(DType dtype, std::optional<int64_t> index) {
           .decodes_in_place = dtype == at::kBFloat16,
           .replays_graphs = dtype == at::kBFloat16,
           .counts_shared_blocks = true,
-          .communicator_bytes = communicator_bytes()};
+          .communicator_bytes = communicator_bytes(),
+          // A 910B, with HCCS and 200 Gb/s to other hosts.
+          .rates = {dtype == at::kFloat ? 75e12 : 300e12, 1.3e12, 150e9, 22e9, 25e9, 200e9, 20e-6, 40e-6}};
 }
 
 std::unique_ptr<Backend> make_backend(const DeviceProfile& profile, int64_t index) {

@@ -88,7 +88,7 @@ void add_gradients(const Tensor& sums, const Tensor& output_gradient, const Tens
                    const Tensor& ends) {
   call_vendor_op(
       "npu::npu_grouped_matmul_add_",
-      {{"self", sums}, {"x", output_gradient}, {"weight", input}, {"group_list", ends.to(at::kLong)}});
+      {{"input", sums}, {"x", output_gradient}, {"weight", input}, {"group_list", ends.to(at::kLong)}});
 }
 
 // As one group. The op takes under 65,536 outputs, and a head has more.

@@ -86,6 +86,14 @@ int64_t status_bytes(std::string_view field, const char* file = "/proc/self/stat
   return kibibytes * 1024;
 }
 
+// From a Zen 5 core's, and Gloo's on one host. The ranks of a host share its cores.
+DeviceRates usual_rates(int64_t ranks_on_host) {
+  const double cores = ratio(at::get_num_threads(), ranks_on_host);
+  const double bandwidth = std::min(cores * 25e9, 200e9 / static_cast<double>(ranks_on_host));
+  return {cores * (has_wide_simd() ? 170e9 : 95e9),       bandwidth, 2e9,   1e9, bandwidth,
+          bandwidth * static_cast<double>(ranks_on_host), 3e-6,      100e-6};
+}
+
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const DeviceProfile& profile)
@@ -129,6 +137,7 @@ int64_t host_memory() {
 DeviceProfile profile(DType dtype, int64_t ranks_on_host) {
   // The libraries' pages and buffers that the first step touches.
   constexpr int64_t kFirstStepBytes = int64_t{64} << 20U;
+  const Kernels kernels = choose_kernels(dtype);
   return {.kind = "cpu",
           .ray_resource = "CPU",
           .dtype = dtype,
@@ -136,7 +145,9 @@ DeviceProfile profile(DType dtype, int64_t ranks_on_host) {
           .runtime_bytes = status_bytes("VmRSS:") + kFirstStepBytes,
           .kv_block_tokens = 16,
           .batch_tokens = 2048,
-          .decodes_in_place = static_cast<bool>(choose_kernels(dtype).paged_decode)};
+          .decodes_in_place = static_cast<bool>(kernels.paged_decode),
+          .fuses_logprobs = static_cast<bool>(kernels.token_scores),
+          .rates = usual_rates(ranks_on_host)};
 }
 
 std::unique_ptr<Backend> make_backend(const DeviceProfile& profile) {

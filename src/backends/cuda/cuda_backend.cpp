@@ -3,6 +3,7 @@
 #include "backends/cuda/cuda_backend.h"
 
 #include <array>
+#include <cstdlib>
 
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
@@ -88,6 +89,9 @@ class CudaBackend final : public Backend {
  public:
   CudaBackend(c10::DeviceIndex index, Card card, const DeviceProfile& profile, Kernels kernels)
       : Backend({at::kCUDA, index}, profile, std::move(kernels)), card_(std::move(card)) {
+    // Packed batches differ in size from step to step. torch reads this when it first allocates.
+    if (std::getenv("PYTORCH_ALLOC_CONF") == nullptr)
+      setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True", /*replace=*/0);
     at::globalContext().lazyInitDevice(at::kCUDA);
     at::accelerator::setDeviceIndex(index);
   }
@@ -126,7 +130,11 @@ DeviceProfile profile(DType dtype, int64_t index) {
           .kv_block_tokens = 128,
           .batch_tokens = 16384,
           .decodes_in_place = has_own_kernels,
-          .replays_graphs = has_own_kernels};
+          .replays_graphs = has_own_kernels,
+          .fuses_delta_rule = has_own_kernels && dtype == at::kBFloat16,
+          .fuses_logprobs = has_own_kernels,
+          // An H100, with NVLink and 400 Gb/s to other hosts.
+          .rates = {dtype == at::kFloat ? 60e12 : 798e12, 3e12, 360e9, 45e9, 50e9, 300e9, 6e-6, 20e-6}};
 }
 
 std::unique_ptr<Backend> make_backend(const DeviceProfile& profile, int64_t index, const KernelSizes& sizes) {

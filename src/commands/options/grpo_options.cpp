@@ -136,7 +136,7 @@ DataFacts GrpoOptions::facts(const ModelSpec& spec, int64_t longest_prompt, int6
 }
 
 RlConfig GrpoOptions::loop_config(const ModelSpec& spec, const std::set<TokenId>& stop_tokens,
-                                  int64_t prompts) const {
+                                  int64_t prompts, const Layout& trainer) const {
   const int64_t steps_per_round = samples_per_round() / samples_per_step();
   const bool has_other_terms = loss.kl_coefficient != 0 || loss.entropy_coefficient != 0 ||
                                training.optimizer.balancing_for(spec) != 0;
@@ -148,7 +148,7 @@ RlConfig GrpoOptions::loop_config(const ModelSpec& spec, const std::set<TokenId>
                      .dynamic_tries = dynamic_sampling ? dynamic_tries : 0,
                      .overlong_penalty = overlong_penalty,
                      .overlong_buffer = overlong_buffer.value_or(ceil_div(rollout.max_response_length, 5)),
-                     .chunks = streams(spec) ? async.chunks.value_or(4) : 1,
+                     .chunks = chunks(spec, trainer),
                      // Which step a sample falls to must not depend on timing, and at staleness 0 nor must
                      // the rounding.
                      .in_order = !streams(spec) || rounds_ahead() == 0 || steps_per_round > 1,

@@ -16,11 +16,17 @@ struct GrpoOptions {
   Json chosen(const JobRequest& request, const ModelSource& source) const;
   // For prompts of up to these lengths.
   DataFacts facts(const ModelSpec& spec, int64_t longest_prompt, int64_t longest_held_out) const;
-  RlConfig loop_config(const ModelSpec& spec, const std::set<TokenId>& stop_tokens, int64_t prompts) const;
+  RlConfig loop_config(const ModelSpec& spec, const std::set<TokenId>& stop_tokens, int64_t prompts,
+                       const Layout& trainer) const;
 
   // Whether training starts before the round is whole. The other two need to know all its samples first.
   bool streams(const ModelSpec& spec) const {
     return async.enabled && !dynamic_sampling && training.optimizer.balancing_for(spec) == 0;
+  }
+  // A chunk with fewer samples than replicas would leave some idle.
+  int64_t chunks(const ModelSpec& spec, const Layout& trainer) const {
+    const int64_t most = std::max<int64_t>(1, rollout.batch_size / ceil_div(trainer.data(), rollout.answers));
+    return streams(spec) ? std::min(async.chunks.value_or(4), most) : 1;
   }
   int64_t rounds_ahead() const { return async.enabled ? async.max_staleness : 0; }
   int64_t samples_per_round() const { return rollout.batch_size * rollout.answers; }

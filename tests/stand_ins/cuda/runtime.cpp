@@ -137,6 +137,38 @@ int cudaFree(void* address) {
   });
 }
 
+// For expandable segments. A handle of pages is their number of bytes.
+
+int cuMemAddressReserve(void** start, int64_t bytes) {
+  return give(start, allocate(bytes, /*counted=*/false));
+}
+STAND_IN_IDLE(cuMemSetAccess)
+
+int cuMemAddressFree(void* start) {
+  release(start);
+  return 0;
+}
+
+int cuMemCreate(int64_t* pages, int64_t bytes) {
+  log({"allocate", "device", bytes, "pages"});
+  return take_memory(bytes) ? give(pages, bytes) : cudaErrorMemoryAllocation;
+}
+
+int cuMemRelease(int64_t pages) {
+  take_memory(-pages);
+  return 0;
+}
+
+int cuMemMap(void* address) {
+  remap(address);
+  return 0;
+}
+
+int cuMemUnmap(void* address, int64_t bytes) {
+  unmap(address, bytes);
+  return 0;
+}
+
 int cudaHostAlloc(void** address, int64_t bytes) { return give(address, allocate_pinned(bytes)); }
 
 int cudaFreeHost(void* address) {

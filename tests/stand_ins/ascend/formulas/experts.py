@@ -79,19 +79,20 @@ def npu_grouped_matmul(x, weight, group_list, split_item, group_type, group_list
     return output
 
 
-def npu_grouped_matmul_add_(self, x, weight, group_list):
-    require(self.dtype == torch.float32 and x.dtype in (torch.bfloat16, torch.float16), "wrong dtypes")
+def npu_grouped_matmul_add_(input, x, weight, group_list):
+    require(input.dtype == torch.float32 and x.dtype in (torch.bfloat16, torch.float16), "wrong dtypes")
     require(group_list.dtype == torch.int64 and len(group_list) <= 1024, "wrong group list")
     require(
-        self.shape == (len(group_list), x.shape[1], weight.shape[1]) and len(x) == len(weight), "wrong shapes"
+        input.shape == (len(group_list), x.shape[1], weight.shape[1]) and len(x) == len(weight),
+        "wrong shapes",
     )
-    require(x.numel() > 0 and max(self.shape[1:]) < 1 << 16, "wrong sizes")
+    require(x.numel() > 0 and max(input.shape[1:]) < 1 << 16, "wrong sizes")
     limits.require_one_dtype(x, weight)
     ends = [0, *group_list.tolist()]
     require(ends == sorted(ends) and ends[-1] <= len(x), "the groups do not lie within the rows")
-    for matrix, (begin, end) in zip(self, itertools.pairwise(ends), strict=True):
+    for matrix, (begin, end) in zip(input, itertools.pairwise(ends), strict=True):
         matrix += x[begin:end].float().T @ weight[begin:end].float()
-    return self
+    return input
 
 
 def npu_moe_finalize_routing(expanded_permuted_rows, skip1, scales, expanded_src_to_dst_row, drop_pad_mode):

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "plan/job_plan.h"
+
+namespace onefold {
+
+// One SFT step, or one GRPO round.
+struct RoundShape {
+  int64_t samples = 0;
+  int64_t prompt = 0;  // tokens that are neither sampled nor scored
+  int64_t mean_answer = 0;
+  int64_t longest_answer = 0;
+  int64_t steps = 1;
+  int64_t chunks = 1;  // in which the first step gets its samples
+  int64_t rounds_ahead = 0;
+  bool scores_reference = false;
+};
+
+// In seconds, as the trainer spends them. docs/plan.md has the method.
+struct TimeEstimate {
+  double total() const { return sampling + training + communication + waiting; }
+
+  double sampling = 0;
+  double training = 0;
+  double communication = 0;
+  double waiting = 0;
+  double of_engines = 0;  // on ranks of their own, meanwhile
+};
+
+TimeEstimate estimate_time(const JobPlan& plan, const RoundShape& round);
+
+// Another layout of the trainer's ranks that fits, or the same without recompute or offload.
+struct FasterPlan {
+  std::string options;
+  double seconds;
+};
+
+// The fastest, if it is clearly faster.
+std::optional<FasterPlan> faster_plan(const JobPlan& plan, DataFacts data, const RoundShape& round);
+
+}  // namespace onefold
