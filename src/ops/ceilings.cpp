@@ -31,13 +31,16 @@ double measure_bandwidth() {
   return ratio(2 * byte_count(from), fastest_of([&] { to.copy_(from); }));
 }
 
-// Doubles the size until a product takes long enough to show the device's full rate.
+// Doubles the size until a product takes long enough to show the device's full rate, and gives the best rate
+// seen.
 double measure_product_rate(double seconds) {
   constexpr int64_t kLargestSide = 8192;
+  double best = 0;
   for (int64_t side = 128;; side *= 2) {
     const Tensor matrix = at::ones({side, side}, backend().options());
     const double fastest = fastest_of([&] { multiply(matrix, matrix); });
-    if (fastest >= seconds || side == kLargestSide) return ratio(2 * side * side * side, fastest);
+    best = std::max(best, ratio(2 * side * side * side, fastest));
+    if (fastest >= seconds || side == kLargestSide) return best;
   }
 }
 

@@ -50,6 +50,7 @@ Kernels choose_kernels(DType dtype) {
     kernels.narrow_product = {"vectorised", narrow_product};
     kernels.sum_choices = {"vectorised", sum_choices};
     kernels.choice_gradients = {"vectorised", choice_gradients};
+    kernels.delta_rule = {"vectorised", delta_rule};
     kernels.convolve = {"vectorised", convolve};
     kernels.conv_gradients = {"vectorised", conv_gradients};
     kernels.gated_norm_gradients = {"vectorised", gated_norm_gradients};
@@ -146,6 +147,7 @@ DeviceProfile profile(DType dtype, int64_t ranks_on_host) {
           .kv_block_tokens = 16,
           .batch_tokens = 2048,
           .decodes_in_place = static_cast<bool>(kernels.paged_decode),
+          .fuses_delta_rule = static_cast<bool>(kernels.delta_rule),
           .fuses_logprobs = static_cast<bool>(kernels.token_scores),
           .rates = usual_rates(ranks_on_host)};
 }

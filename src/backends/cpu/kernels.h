@@ -23,6 +23,7 @@ Tensor dropout(const Tensor& input, const Tensor& row_keys, double probability, 
 Tensor sum_choices(const Tensor& rows, const Tensor& places, const Tensor& weights);
 Tensors choice_gradients(const Tensor& rows, const Tensor& places, const Tensor& weights,
                          const Tensor& output_gradient);
+Tensor delta_rule(const DeltaInputs& x, const ChunkLayout& layout, const Tensor& states);
 Tensor convolve(const Tensor& rows, const Tensor& weight, const ConvLayout& layout);
 Tensors conv_gradients(const Tensor& input, const Tensor& weight, const ConvLayout& layout,
                        const Tensor& output_gradient);

@@ -87,16 +87,6 @@ void share_tasks(int64_t tasks, const auto& make_worker) {
   });
 }
 
-// Places from kLanes on are the second vector's.
-template <uint32_t... kPlaces>
-ONEFOLD_SIMD Lanes shuffled(Lanes first, Lanes second) {
-#ifdef __clang__
-  return __builtin_shufflevector(first, second, kPlaces...);
-#else
-  return __builtin_shuffle(first, second, BitLanes{kPlaces...});
-#endif
-}
-
 ONEFOLD_SIMD inline float sum_of(Lanes x) {
   return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
 }
