@@ -441,6 +441,7 @@ class Bench(TypedDict, total=False):
     repeats: int | None
     json: bool | None
     train_type: str | None
+    recompute_granularity: str | None
     global_batch_size: int | None
     seq_length: int | None
     rollout_batch_size: int | None

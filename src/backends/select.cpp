@@ -69,7 +69,8 @@ int64_t host_memory() { return cpu::host_memory(); }
 
 DeviceProfile describe_device(const BackendRequest& request) {
   const std::string kind = kind_of(request.device);
-  if (kind == "cpu") return cpu::profile(request.dtype.value_or(at::kFloat), request.ranks_on_host);
+  if (kind == "cpu")
+    return cpu::profile(request.dtype.value_or(at::kFloat), request.ranks_on_host, request.threads);
   const DType dtype = request.dtype.value_or(at::kBFloat16);
   if (kind == "cuda") return cuda::profile(dtype, request.index);
   return ascend::profile(dtype, request.leaves_closed ? std::nullopt : std::optional(request.index));

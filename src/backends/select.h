@@ -12,7 +12,8 @@ struct BackendRequest {
   KernelSizes sizes;
   int64_t index = 0;  // among the visible devices
   int64_t ranks_on_host = 1;
-  bool leaves_closed = false;  // as a launcher must, so as to hold no memory that a rank will need
+  std::optional<int64_t> threads;  // of a rank
+  bool leaves_closed = false;      // as a launcher must, so as to hold no memory that a rank will need
 };
 
 // How many accelerators of this kind the process sees; 0 for "cpu".

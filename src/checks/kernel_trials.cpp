@@ -169,7 +169,7 @@ double KernelTrials::grouped_product() {
   return error;
 }
 
-double KernelTrials::grouped_weight_gradient() {
+double KernelTrials::grouped_gradient(const decltype(Kernels::grouped_weight_gradient)& kernel) {
   const Tensor gradient = draw({kGroupedRows, sizes_.expert_width});
   const Tensor input = draw({kGroupedRows, sizes_.hidden});
   const Tensors inputs = by_group(input);
@@ -178,8 +178,7 @@ double KernelTrials::grouped_weight_gradient() {
     products[group] = products[group].t().mm(inputs[group]);
   const Tensor start = draw({std::ssize(products), sizes_.expert_width, sizes_.hidden}, 4);
   const Tensor sums = as_it_is(start);
-  kernels_.grouped_weight_gradient.run(sums, on_device(gradient), on_device(input),
-                                       group_ends(backend().device()));
+  kernel.run(sums, on_device(gradient), on_device(input), group_ends(backend().device()));
   return row_error(sums, start + at::stack(products));
 }
 

@@ -24,7 +24,8 @@ class KernelTrials : public TrialData {
   double large_product();
   double narrow_product();
   double grouped_product();
-  double grouped_weight_gradient();
+  double grouped_weight_gradient() { return grouped_gradient(kernels_.grouped_weight_gradient); }
+  double fused_grouped_gradient() { return grouped_gradient(kernels_.fused_grouped_gradient); }
   double weight_gradient();
   double sum_choices();
   double choice_gradients();
@@ -61,6 +62,7 @@ class KernelTrials : public TrialData {
   DeltaProjections draw_projections();
   DeltaProjections copy_of(const DeltaProjections& x);
   DrawRules copy_of(const DrawRules& rules);
+  double grouped_gradient(const decltype(Kernels::grouped_weight_gradient)& kernel);
   double with_gradients(const Function& kernel, const Function& reference, const Tensors& inputs);
 
   const Kernels& kernels_;

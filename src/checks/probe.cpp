@@ -33,6 +33,7 @@ constexpr auto kTrials = std::to_array<Trial>({
     {"routers", &KernelTrials::router_logits, kExperts},
     {"grouped-products", &KernelTrials::grouped_product, kExperts},
     {"grouped-gradients", &KernelTrials::grouped_weight_gradient, kExperts},
+    {"fused-grouped-gradients", &KernelTrials::fused_grouped_gradient, kExperts},
     {"weight-gradients", &KernelTrials::weight_gradient},
     {"expert-sums", &KernelTrials::sum_choices, kExperts},
     {"expert-sum-gradients", &KernelTrials::choice_gradients, kExperts},

@@ -207,7 +207,7 @@ std::string time_text(const JobPlan& job, const RoundShape& round, const TimeEst
 }
 
 void show_plan(const JobRequest& request, const Ranks& ranks, const DataFacts& data, RoundShape round,
-               const auto& options, Console& console) {
+               const std::function<bool(const Layout&)>& keeps_batch, const auto& options, Console& console) {
   DeviceProfile device = planned_device(ranks.device_for(request.workload.spec), options.memory);
   if (options.tflops) device.rates.flops = *options.tflops * 1e12;
   if (options.gigabytes) device.rates.bandwidth = *options.gigabytes * 1e9;
@@ -218,7 +218,7 @@ void show_plan(const JobRequest& request, const Ranks& ranks, const DataFacts& d
 
   const JobPlan plan = plan_job(request, device, data);
   const TimeEstimate time = estimate_time(plan, round);
-  const std::optional<FasterPlan> faster = faster_plan(plan, data, round);
+  const std::optional<FasterPlan> faster = faster_plan(plan, data, round, keeps_batch);
   Json result = plan_json(plan);
   result["time_estimate"] = time_json(time, faster);
   console.emit(result,
@@ -240,8 +240,15 @@ void plan_sft(const Arguments& arguments, Host& host) {
   const JobRequest request = job.training.request(line, source, ranks);
   const DataFacts data{job.data.max_length.value_or(kDefaultMaxLength),
                        job.samples_per_step(line, request.workload.layout)};
+  const auto keeps_batch = [&job, &line = line, &data](const Layout& layout) {
+    try {
+      return job.samples_per_step(line, layout) == data.samples_per_step;
+    } catch (const Refusal&) {
+      return false;
+    }
+  };
   show_plan(request, ranks, data, {.samples = data.samples_per_step, .longest_answer = data.longest_sample},
-            options, host.console);
+            keeps_batch, options, host.console);
 }
 
 void plan_grpo(const Arguments& arguments, Host& host) {
@@ -259,10 +266,12 @@ void plan_grpo(const Arguments& arguments, Host& host) {
                          .prompt = prompt,
                          .longest_answer = data.longest_sample - prompt,
                          .steps = job.samples_per_round() / job.samples_per_step(),
-                         .chunks = job.chunks(source.spec(), request.workload.layout),
+                         .chunks = job.chunks(source.spec()),
                          .rounds_ahead = job.rounds_ahead(),
-                         .scores_reference = job.loss.kl_coefficient != 0};
-  show_plan(request, ranks, data, round, options, host.console);
+                         .scores_reference = job.loss.kl_coefficient != 0,
+                         .replays_routes = job.replays_routes};
+  show_plan(
+      request, ranks, data, round, [](const Layout& /*layout*/) { return true; }, options, host.console);
 }
 
 }  // namespace

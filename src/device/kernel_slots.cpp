@@ -25,6 +25,7 @@ constexpr std::array kSlots{
     slot<&Kernels::router_logits>("routers", ""),
     slot<&Kernels::grouped_product>("grouped products", "one by one"),
     slot<&Kernels::grouped_weight_gradient>("grouped gradients", "one by one"),
+    slot<&Kernels::fused_grouped_gradient>("fused grouped gradients", ""),
     slot<&Kernels::weight_gradient>("weight gradients", ""),
     slot<&Kernels::sum_choices>("expert sums", ""),
     slot<&Kernels::choice_gradients>("expert sum gradients", ""),

@@ -89,6 +89,8 @@ struct Kernels {
   // Adds to sums [groups, out, in], fp32.
   Kernel<void(const Tensor& sums, const Tensor& output_gradient, const Tensor& input, const Tensor& ends)>
       grouped_weight_gradient;
+  // Instead, where that one has a result in between and not every release has this.
+  decltype(grouped_weight_gradient) fused_grouped_gradient;
   // Adds to sum [out, in], fp32, with no result in the inputs' narrower dtype in between.
   Kernel<void(const Tensor& sum, const Tensor& output_gradient, const Tensor& input)> weight_gradient;
   Kernel<Tensor(const Tensor& rows, const Tensor& places, const Tensor& weights)> sum_choices;

@@ -84,6 +84,10 @@ int64_t Footprint::state_bytes_per_sequence() const {
   return spec_.layers_with(Mixer::kDeltaNet) * (state + window);
 }
 
+int64_t token_unit(const ModelSpec& spec) {
+  return spec.layers_with(Mixer::kDeltaNet) > 0 ? kDeltaChunkTokens : 1;
+}
+
 int64_t head_chunk_rows(const ModelSpec& spec) {
   return std::clamp<int64_t>((int64_t{1} << 26U) / spec.vocabulary, 1, kMostHeadRows);
 }

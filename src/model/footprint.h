@@ -33,6 +33,9 @@ class Footprint {
   int64_t tensor_;
 };
 
+// DeltaNet keeps a state for each chunk that a sample has begun, so samples cost memory in whole chunks.
+int64_t token_unit(const ModelSpec& spec);
+
 constexpr int64_t kMostHeadRows = 8192;
 
 // Logits are computed for this many rows at a time, so that a chunk holds about 2^26 values.

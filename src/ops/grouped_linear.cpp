@@ -36,7 +36,9 @@ Tensor grouped_product(const Tensor& input, const Tensor& matrices, const Tensor
 void add_gradients(const Tensor& sums, const Tensor& output_gradient, const Tensor& input,
                    const Tensor& ends) {
   if (input.size(0) == 0) return;
-  if (const auto& kernel = backend().kernels().grouped_weight_gradient) {
+  const Kernels& kernels = backend().kernels();
+  if (const auto& kernel =
+          kernels.fused_grouped_gradient ? kernels.fused_grouped_gradient : kernels.grouped_weight_gradient) {
     kernel.run(sums, output_gradient, input, ends);
     return;
   }

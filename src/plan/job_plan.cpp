@@ -13,9 +13,12 @@ constexpr int64_t kUsualRunning = 256;
 MicroBatchLimit plan_passes(const DataFacts& data, MemoryPlan& memory, Sizes& sizes) {
   const Layout& layout = memory.workload().layout;
   const int64_t longest = data.longest_sample;
+  const int64_t unit = token_unit(memory.workload().spec);
   const int64_t own_samples = ceil_div(data.samples_per_step, layout.data());
   const int64_t most_samples = std::min(own_samples, sizes.micro_batch_samples.value_or(own_samples));
-  const auto pass_tokens = [&](int64_t limit) { return std::clamp(limit, longest, most_samples * longest); };
+  const auto pass_tokens = [&](int64_t limit) {
+    return std::clamp(limit, longest, most_samples * ceil_div(longest, unit) * unit);
+  };
   // Smaller passes cost less than recomputing, down to one sample each.
   const int64_t least =
       pass_tokens(sizes.micro_batch_tokens.value_or(sizes.micro_batch_samples ? most_samples * longest : 0));
@@ -28,7 +31,7 @@ MicroBatchLimit plan_passes(const DataFacts& data, MemoryPlan& memory, Sizes& si
         layout.pipeline > 1 ? std::min(memory.fitting_pass_tokens(), filling) : memory.fitting_pass_tokens();
   }
   const MicroBatchLimit limit{sizes.micro_batch_tokens.value_or(std::numeric_limits<int64_t>::max()),
-                              sizes.micro_batch_samples};
+                              sizes.micro_batch_samples, unit};
   memory.set_passes(pass_tokens(limit.tokens), longest);
   return limit;
 }

@@ -24,7 +24,8 @@ PassRows rows_with_prompts_of(int64_t prompt, const Workload& workload, int64_t 
   const int64_t samples = std::max<int64_t>(1, tokens / (prompt + workload.longest_answer));
   const bool shares_prompts = !workload.lora || workload.lora->dropout == 0;
   const int64_t repeated = shares_prompts ? samples - ceil_div(samples, workload.answers_per_prompt) : 0;
-  return {tokens - (repeated * prompt), tokens - (samples * prompt)};
+  const int64_t saved = std::max<int64_t>(0, prompt - (token_unit(workload.spec) - 1));
+  return {tokens - (repeated * saved), tokens - (samples * prompt)};
 }
 
 }  // namespace

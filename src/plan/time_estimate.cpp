@@ -41,19 +41,24 @@ double element_size(const JobPlan& job) {
   return real(static_cast<int64_t>(c10::elementSize(job.memory.device().dtype)));
 }
 
-// A rank of the trainer's fullest stage.
+int64_t chunks_of(const JobPlan& job, const RoundShape& round) {
+  const int64_t answers = job.workload().answers_per_prompt;
+  return std::min(round.chunks, most_chunks(round.samples / answers, answers, job.workload().layout.data()));
+}
+
+// A rank of one stage, if the others keep up with it.
 class TrainerTime {
  public:
-  TrainerTime(const JobPlan& job, const RoundShape& round)
-      : job_(job),
-        round_(round),
-        stage_(std::ranges::max(job.memory.stages_under(layout()), {}, &MemoryPlan::Stage::weights)) {}
+  TrainerTime(const JobPlan& job, const RoundShape& round, const MemoryPlan::Stage& stage, bool has_head)
+      : job_(job), round_(round), stage_(stage), spec_(job.workload().spec), has_head_(has_head) {
+    spec_.layers = stage.layers;
+  }
 
   TimeEstimate of_round() {
     const int64_t per_step = round_.samples / round_.steps;
     if (round_.scores_reference) add_passes(round_.samples, /*trains=*/false);
     if (round_.steps > 1) add_passes(round_.samples - per_step, /*trains=*/false);
-    const int64_t parts = ceil_div(round_.chunks, round_.steps);
+    const int64_t parts = ceil_div(chunks_of(job_, round_), round_.steps);
     for (int64_t part = 0; part < parts; ++part) add_passes(ceil_div(per_step, parts), /*trains=*/true);
     for (int64_t step = 1; step < round_.steps; ++step) add_passes(per_step, /*trains=*/true);
     for (int64_t step = 0; step < round_.steps; ++step) add_update();
@@ -69,7 +74,8 @@ class TrainerTime {
   void add_passes(int64_t samples, bool trains) {
     const int64_t own = ceil_div(samples, layout().data());
     const int64_t fitting =
-        std::max<int64_t>(1, job_.micro_batch.tokens / (round_.prompt + round_.mean_answer));
+        std::max<int64_t>(1, job_.micro_batch.tokens / job_.micro_batch.unit /
+                                 ceil_div(round_.prompt + round_.mean_answer, job_.micro_batch.unit));
     const int64_t passes = ceil_div(own, std::min(fitting, job_.micro_batch.samples.value_or(own)));
     const double each = ratio(own, passes);
     const double computing = computing_seconds(each, trains);
@@ -92,21 +98,22 @@ class TrainerTime {
   }
 
   double computing_seconds(double samples, bool trains) const {
-    const ModelSpec& spec = workload().spec;
+    const ModelSpec& spec = spec_;
     const double tokens = computed_tokens(samples);
     const double scored = samples * real(round_.mean_answer);
     const double pairs = (scored * (real(round_.prompt) + (real(round_.mean_answer) / 2))) +
                          ((tokens - scored) * real(round_.prompt) / 2);
+    const double in_head = has_head_ ? scored : 0;
     const double of_backward = workload().lora ? 1 : 2;
     const double flops =
         (product_flops(spec, {std::llround(tokens)}) * repeats(trains, of_backward)) +
-        (product_flops(spec, {0, std::llround(scored)}) * (trains ? 1 + of_backward : 1)) +
+        (product_flops(spec, {0, std::llround(in_head)}) * (trains ? 1 + of_backward : 1)) +
         (mixing_flops(spec, {std::llround(tokens), 0, std::llround(pairs)}) * repeats(trains, 2.5));
     // Products go at the matrix rate, unless their weights and gradients take longer to move.
     const double weight_bytes = (real(stage_.weights) * element_size(job_) * repeats(trains, 1)) +
                                 (trains ? real(stage_.trained) * 2 * kFloatBytes : 0);
     const double of_products =
-        std::max(flops / real(layout().tensor * layout().pipeline) / (kProductShare * device().rates.flops),
+        std::max(flops / real(layout().tensor) / (kProductShare * device().rates.flops),
                  weight_bytes / device().rates.bandwidth);
 
     const Footprint footprint = job_.memory.footprint(layout());
@@ -120,7 +127,7 @@ class TrainerTime {
       launches += kLaunchesOfALayer + (unfused > 0 ? kLaunchesOfDeltaRule : 0);
     }
     const double share = repeats(trains, 2) / 3;
-    const double logits = scored * ratio(spec.vocabulary, layout().tensor * layout().pipeline);
+    const double logits = in_head * ratio(spec.vocabulary, layout().tensor);
     bytes = (bytes * share) + (logits * (device().fuses_logprobs ? kMovesOfALogit * element_size(job_)
                                                                  : kBytesOfAnUnfusedLogit));
     return std::max(of_products + (bytes / device().rates.bandwidth),
@@ -159,7 +166,9 @@ class TrainerTime {
 
   const JobPlan& job_;
   const RoundShape& round_;
-  MemoryPlan::Stage stage_;
+  const MemoryPlan::Stage& stage_;
+  ModelSpec spec_;  // with the stage's layers
+  bool has_head_;
   TimeEstimate time_;
 };
 
@@ -215,19 +224,51 @@ double moving_seconds(const JobPlan& job, const Layout& sampler) {
   return sending + (job.engines ? values * kBytesOfADigest / rates.bandwidth : 0);
 }
 
+// Rank 0 sends each replica its samples, through the hosts. Colocated, it must first wait for them all.
+double dealing_seconds(const JobPlan& job, const RoundShape& round) {
+  constexpr double kBytesOfAToken = 9;
+  constexpr double kRateOfOneConnection = 1.5e9;
+  if (job.workload().layout.ranks == 1) return 0;
+  const double routes = round.replays_routes ? 2 * real(job.workload().spec.choices_per_token()) : 0;
+  return (job.engines ? 1 : 2) * real(round.samples * (round.prompt + round.mean_answer)) *
+         (kBytesOfAToken + routes) / kRateOfOneConnection;
+}
+
+JobRequest with_layout(JobRequest request, const Layout& layout) {
+  Workload& workload = request.workload;
+  if (layout == workload.layout) return request;
+  workload.layout = layout;
+  if (workload.sampling) workload.sampling->layout = sampler_layout(workload.spec, layout, std::nullopt);
+  if (request.engines) {
+    Layout& engines = request.engines->layout;
+    engines = separate_sampler_layout(workload.spec, layout, engines.ranks, engines.engine_ranks());
+    request.engines->sampling = {engines, workload.answers_per_prompt};
+  }
+  return request;
+}
+
 }  // namespace
 
 TimeEstimate estimate_time(const JobPlan& plan, const RoundShape& round) {
-  TimeEstimate time = TrainerTime(plan, round).of_round();
+  TimeEstimate time;
+  const auto stages = plan.memory.stages_under(plan.workload().layout);
+  for (const MemoryPlan::Stage& stage : stages) {
+    const TimeEstimate own =
+        TrainerTime(plan, round, stage, /*has_head=*/&stage == &stages.back()).of_round();
+    if (own.total() > time.total()) time = own;
+  }
   const auto& sampling = plan.sampler().workload().sampling;
   if (!sampling) return time;
+  time.communication += dealing_seconds(plan, round);
   const double seconds = sampling_seconds(plan, *sampling, round);
   if (!plan.engines) {
     time.sampling = seconds;
   } else {
     time.of_engines = seconds / real(1 + round.rounds_ahead);
-    // A round must be sampled and then trained within the rounds that may overlap.
-    const double period = std::max(time.of_engines, (seconds + time.total()) / real(1 + round.rounds_ahead));
+    // A round must be sampled, and its last chunk trained, within the rounds that may overlap.
+    const double period =
+        std::max(time.of_engines,
+                 (seconds + (time.total() / real(chunks_of(plan, round)))) / real(1 + round.rounds_ahead));
     time.waiting += std::max(0.0, period - time.total());
   }
   if (plan.engines || sampling->layout != plan.workload().layout)
@@ -235,7 +276,8 @@ TimeEstimate estimate_time(const JobPlan& plan, const RoundShape& round) {
   return time;
 }
 
-std::optional<FasterPlan> faster_plan(const JobPlan& plan, DataFacts data, const RoundShape& round) {
+std::optional<FasterPlan> faster_plan(const JobPlan& plan, DataFacts data, const RoundShape& round,
+                                      const std::function<bool(const Layout&)>& keeps_batch) {
   constexpr double kClearlyFaster = 0.9;
   // A plan says so if the context cuts answers short, and this one has.
   data.longest_answers.max_new_tokens = data.longest_answers.most_tokens_after(data.longest_prompt);
@@ -243,20 +285,20 @@ std::optional<FasterPlan> faster_plan(const JobPlan& plan, DataFacts data, const
   std::optional<FasterPlan> best;
   double to_beat = kClearlyFaster * estimate_time(plan, round).total();
   for (const Layout& layout : possible_layouts(given.spec, given.layout.ranks)) {
-    if (layout.tensor > plan.request.ranks_per_host) continue;
+    if (layout.tensor > plan.request.ranks_per_host || !keeps_batch(layout)) continue;
     for (const bool offloads : std::set{false, given.offloads_optimizer}) {
-      JobRequest request = plan.request;
-      request.workload.layout = layout;
+      JobRequest request = with_layout(plan.request, layout);
       request.workload.offloads_optimizer = offloads;
       request.workload.recomputes = false;
       request.workload.may_recompute = true;
-      if (given.sampling && layout != given.layout)
-        request.workload.sampling = {sampler_layout(given.spec, layout, std::nullopt),
-                                     given.answers_per_prompt};
       const JobPlan other = plan_job(request, plan.memory.device(), data);
-      if (other.memory.usage().peak() > plan.memory.device().memory / 100 * 95) continue;
+      if (other.peak_memory() > plan.memory.device().memory / 100 * 95) continue;
       if (const double seconds = estimate_time(other, round).total(); seconds < to_beat) {
         best = {options_for(other.workload(), given), seconds};
+        // By default, their size would follow the trainer's layout.
+        if (other.engines && layout != given.layout)
+          best->options +=
+              formatted(" --rollout-num-gpus-per-engine {}", other.engines->workload().layout.engine_ranks());
         to_beat = seconds;
       }
     }

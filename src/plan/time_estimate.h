@@ -14,6 +14,7 @@ struct RoundShape {
   int64_t chunks = 1;  // in which the first step gets its samples
   int64_t rounds_ahead = 0;
   bool scores_reference = false;
+  bool replays_routes = false;
 };
 
 // In seconds, as the trainer spends them. docs/plan.md has the method.
@@ -35,7 +36,8 @@ struct FasterPlan {
   double seconds;
 };
 
-// The fastest, if it is clearly faster.
-std::optional<FasterPlan> faster_plan(const JobPlan& plan, DataFacts data, const RoundShape& round);
+// The fastest, if it is clearly faster. Other stacks' options make the batch depend on the layout.
+std::optional<FasterPlan> faster_plan(const JobPlan& plan, DataFacts data, const RoundShape& round,
+                                      const std::function<bool(const Layout&)>& keeps_batch);
 
 }  // namespace onefold

@@ -11,6 +11,7 @@ void PolicyStep::add(const Round& round, int64_t index, bool is_last, int64_t fi
   totals_.count += count;
   totals_.targets += all.targets;
   totals_.passed_targets += all.passed_targets;
+  totals_.sums["train/entropy"] += all.other_surprise;
 
   Passes passes = part.own.passes();
   passes.all_tokens = all.passed_tokens;
@@ -25,9 +26,12 @@ Json PolicyStep::apply() {
   const Totals totals = std::exchange(totals_, {});
   if (totals.count == 0) return run_.skip("each of its samples was cut off or has no reward");
   Json metrics = run_.apply(ratio(totals.divisor, totals.count));
-  // A token that had no pass is known not to be clipped. Nothing else is known of it.
-  for (const auto& [name, sum] : totals.sums)
-    metrics[name] = ratio(sum, name == "train/pg_clipfrac" ? totals.targets : totals.passed_targets);
+  // A token with no pass is known not to be clipped, and its surprise is an estimate of its entropy. Without
+  // those, a policy that has collapsed on most prompts would look sound.
+  for (const auto& [name, sum] : totals.sums) {
+    const bool is_of_all = name == "train/pg_clipfrac" || name == "train/entropy";
+    metrics[name] = ratio(sum, is_of_all ? totals.targets : totals.passed_targets);
+  }
   return metrics;
 }
 

@@ -15,6 +15,17 @@ Sample sample_of(const Trajectory& trajectory) {
 
 }  // namespace
 
+// A run may resume with a term of the loss that it lacked, so that samples without an advantage need passes
+// after all. Their old log-probs were not measured, and count for nothing.
+Round::Round(const Rules& rules, const Mesh& mesh, const MicroBatchLimit& limit,
+             std::vector<Experience> saved)
+    : experiences_(std::move(saved)), rules_(rules), mesh_(mesh), limit_(limit) {
+  for (int64_t i = rules.samples_per_step; i < size(); ++i) {
+    if (experiences_[i].old_logprobs.empty())
+      experiences_[i].old_logprobs = experiences_[i].trajectory.logprobs;
+  }
+}
+
 void Round::add(const std::vector<AnswerGroup>& groups) {
   for (const AnswerGroup& group : groups) {
     for (const Trajectory& trajectory : group) experiences_.push_back({trajectory});
@@ -64,16 +75,28 @@ std::vector<Hand> Round::hands_of(const Shape& numbers) const {
   return hands;
 }
 
-Round::Dealt Round::copy_of(const Hand& hand) const {
+Round::Dealt Round::copy_of(const Hand& hand, bool with_routes) const {
   Dealt dealt{.pass_sizes = hand.pass_sizes};
-  for (const int64_t i : hand.samples) dealt.experiences.push_back(experiences_[i]);
+  for (const int64_t i : hand.samples) {
+    const auto& [whole, old_logprobs, reference_logprobs] = experiences_[i];
+    Trajectory needed{.group = whole.group,
+                      .sample = whole.sample,
+                      .tokens = whole.tokens,
+                      .loss_mask = whole.loss_mask,
+                      .logprobs = whole.logprobs,
+                      .cutoffs = whole.cutoffs,
+                      .advantage = whole.advantage};
+    if (with_routes) needed.routes = whole.routes;
+    dealt.experiences.push_back({std::move(needed), old_logprobs, reference_logprobs});
+  }
   return dealt;
 }
 
 void Round::measure(const Shape& numbers, std::vector<float> Experience::* field,
-                    const std::function<Tensor(Passes)>& score) {
+                    const std::function<Tensor(const Passes&)>& score) {
   const std::vector<Hand> hands = hands_of(numbers);
-  const Dealt own = mesh_.to_replicas([&](int64_t replica) { return copy_of(hands[replica]); });
+  const Dealt own = mesh_.to_replicas(
+      [&](int64_t replica) { return copy_of(hands[replica], field != &Experience::reference_logprobs); });
   if (own.pass_sizes.empty()) return;
   const Tensor scores = score(own.passes());
   const std::vector<float> logprobs =
@@ -97,8 +120,7 @@ void Round::measure_old_logprobs(const Decoder& policy, double temperature) {
 }
 
 void Round::measure_reference_logprobs(int64_t first_sample, const Decoder& reference, double temperature) {
-  measure(trained(first_sample, size()), &Experience::reference_logprobs, [&](Passes passes) {
-    for (Sample& sample : passes.samples) sample.routes = {};
+  measure(trained(first_sample, size()), &Experience::reference_logprobs, [&](const Passes& passes) {
     return score_passes(reference, passes, {temperature}, {.use_adapters = false})[1];
   });
 }
@@ -106,14 +128,17 @@ void Round::measure_reference_logprobs(int64_t first_sample, const Decoder& refe
 Round::Step Round::step(int64_t index, bool needs_metrics, int64_t first_sample) const {
   const Shape numbers =
       trained(std::max(first_sample, index * rules_.samples_per_step), (index + 1) * rules_.samples_per_step);
-  Shape passed = needing_passes(numbers, needs_metrics);
-  // A run may have resumed in this round with a term of the loss that it lacked when the round began.
-  if (index > 0) std::erase_if(passed, [&](int64_t i) { return experiences_[i].old_logprobs.empty(); });
+  const Shape passed = needing_passes(numbers, needs_metrics);
 
   const std::vector<Sample> samples = samples_of(numbers);
   Step common{.totals = {std::ssize(samples), count_targets(samples), count_tokens(samples),
                          count_targets(samples_of(passed)), count_tokens(samples_of(passed)),
                          !passed.empty() && has_gradient(passed.front())}};
+  for (const int64_t i : numbers) {
+    const std::vector<float>& logprobs = experiences_[i].trajectory.logprobs;
+    if (!std::ranges::binary_search(passed, i))
+      common.totals.other_surprise -= std::reduce(logprobs.begin(), logprobs.end(), 0.0);
+  }
   if (!samples.empty()) {
     const Sample& probe = *std::ranges::max_element(samples, {}, &Sample::targets);
     common.probe_tokens.assign(probe.tokens.begin(), probe.tokens.end());
@@ -121,7 +146,8 @@ Round::Step Round::step(int64_t index, bool needs_metrics, int64_t first_sample)
   }
   const std::vector<Hand> hands = hands_of(passed);
   return mesh_.to_replicas([&](int64_t replica) {
-    return Step{copy_of(hands[replica]), common.totals, common.probe_tokens, common.probe_mask};
+    return Step{copy_of(hands[replica], /*with_routes=*/true), common.totals, common.probe_tokens,
+                common.probe_mask};
   });
 }
 

@@ -32,6 +32,7 @@ class Round {
       int64_t passed_targets = 0;
       int64_t passed_tokens = 0;
       bool has_gradient = false;
+      double other_surprise = 0;  // minus the sampler's log-probs, summed over the targets with no pass
     };
 
     static auto fields(auto& self) {
@@ -52,8 +53,7 @@ class Round {
   };
 
   Round(const Rules& rules, const Mesh& mesh, const MicroBatchLimit& limit,
-        std::vector<Experience> experiences = {})
-      : experiences_(std::move(experiences)), rules_(rules), mesh_(mesh), limit_(limit) {}
+        std::vector<Experience> saved = {});
 
   void add(const std::vector<AnswerGroup>& groups);
   const std::vector<Experience>& experiences() const { return experiences_; }
@@ -79,9 +79,9 @@ class Round {
   bool has_gradient(int64_t sample) const;
   std::vector<Sample> samples_of(const Shape& numbers) const;
   std::vector<Hand> hands_of(const Shape& numbers) const;
-  Dealt copy_of(const Hand& hand) const;
+  Dealt copy_of(const Hand& hand, bool with_routes) const;
   void measure(const Shape& numbers, std::vector<float> Experience::* field,
-               const std::function<Tensor(Passes)>& score);
+               const std::function<Tensor(const Passes&)>& score);
 
   std::vector<Experience> experiences_;
   Json metrics_;

@@ -140,6 +140,9 @@ Rank::Rank(const Ranks& ranks, const ModelSource& source, const CommandLine& lin
   note("device   {}, {}", backend().description(), dtype_name(backend().dtype()));
   qualify_accelerator(world_, ranks, source.spec(), host);
   device_.decodes_in_place = !world_.any(!backend().kernels().paged_decode);
+  device_.fuses_delta_rule = !world_.any(!backend().kernels().delta_rule);
+  device_.fuses_logprobs =
+      !world_.any(!backend().kernels().token_scores || !backend().kernels().logits_gradient);
   device_.replays_graphs = static_cast<bool>(backend().kernels().graphs);
   note("kernels  {}", summary_of(backend().kernels()));
 }

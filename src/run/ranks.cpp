@@ -59,6 +59,7 @@ BackendRequest Ranks::device_for(const ModelSpec& spec) const {
           .sizes = kernel_sizes(spec, options.samples),
           .index = place ? place->device_index : 0,
           .ranks_on_host = place ? place->ranks_on_host : per_host,
+          .threads = options.threads,
           .leaves_closed = needs_launcher() && !place};
 }
 

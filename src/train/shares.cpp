@@ -10,8 +10,6 @@ namespace {
 // The numbers of the samples in each pass.
 using Bins = std::vector<Shape>;
 
-int64_t length_of(const Sample& sample) { return std::ssize(sample.tokens); }
-
 bool share_a_prompt(const Sample& first, const Sample& second) {
   return !first.context().empty() && std::ranges::equal(first.context(), second.context());
 }
@@ -21,6 +19,7 @@ class Dealer {
   Dealer(Samples samples, const MicroBatchLimit& limit, int64_t replicas)
       : samples_(samples), limit_(limit), replicas_(replicas) {
     for (size_t i = 0; i < samples.size(); ++i) {
+      all_tokens_ += length_of(samples[i]);
       const bool goes_on = i > 0 && share_a_prompt(samples[i - 1], samples[i]);
       group_starts_.push_back(goes_on ? group_starts_.back() : static_cast<int64_t>(i));
     }
@@ -40,6 +39,11 @@ class Dealer {
 
  private:
   int64_t count() const { return std::ssize(samples_); }
+  int64_t length_of(const Sample& sample) const {
+    // Its last token is only a target.
+    const int64_t length = std::ssize(sample.tokens);
+    return std::max(length, ceil_div(length - 1, limit_.unit) * limit_.unit);
+  }
   int64_t whole_turns(int64_t passes) const { return ceil_div(passes, replicas_) * replicas_; }
 
   int64_t computed_tokens(const Shape& pass) const {
@@ -87,7 +91,7 @@ class Dealer {
   Bins in_order(bool keeps_groups) const {
     Bins bins = cut(limit_.tokens, keeps_groups);
     const int64_t passes = whole_turns(std::ssize(bins));
-    for (int64_t low = 1, high = std::min(limit_.tokens, count_tokens(samples_)); low < high;) {
+    for (int64_t low = 1, high = std::min(limit_.tokens, all_tokens_); low < high;) {
       const int64_t middle = std::midpoint(low, high);
       if (Bins evener = cut(middle, keeps_groups); std::ssize(evener) <= passes) {
         bins = std::move(evener);
@@ -104,8 +108,7 @@ class Dealer {
   Bins longest_first() const {
     Shape order = identity_permutation(count());
     std::ranges::stable_sort(order, std::greater(), [&](int64_t i) { return length_of(samples_[i]); });
-    const int64_t fewest =
-        std::max(count_tokens(samples_) / limit_.tokens, count() / limit_.samples.value_or(count()));
+    const int64_t fewest = std::max(all_tokens_ / limit_.tokens, count() / limit_.samples.value_or(count()));
     // Each try adds a sixteenth, so that there are few.
     for (int64_t passes = whole_turns(std::clamp<int64_t>(fewest, 1, count()));;
          passes = whole_turns(passes + 1 + (passes / 16))) {
@@ -133,6 +136,7 @@ class Dealer {
   Samples samples_;
   MicroBatchLimit limit_;
   int64_t replicas_;
+  int64_t all_tokens_ = 0;
   Shape group_starts_;  // by sample, the first of the run of samples with its prompt
 };
 

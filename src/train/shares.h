@@ -11,6 +11,7 @@ namespace onefold {
 struct MicroBatchLimit {
   int64_t tokens = 0;
   std::optional<int64_t> samples;
+  int64_t unit = 1;  // a sample counts as a multiple of so many tokens
 };
 
 // What one data-parallel replica gets of some samples.
@@ -22,6 +23,11 @@ struct Hand {
 // The replicas get equal numbers of passes, since they meet in collectives, and passes that run at the same
 // time get about equal numbers of tokens. A single replica keeps the samples' order.
 std::vector<Hand> deal(Samples samples, const MicroBatchLimit& limit, int64_t replicas);
+
+// Into which a round's groups can be cut, with a sample for every replica in each.
+inline int64_t most_chunks(int64_t groups, int64_t answers, int64_t replicas) {
+  return std::max<int64_t>(1, groups / ceil_div(replicas, answers));
+}
 
 // The samples of one forward pass.
 struct Share {

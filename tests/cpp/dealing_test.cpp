@@ -37,7 +37,7 @@ class DealingTest : public CpuTest {
                          .tokens = random_tokens(1001, 53),
                          .loss_mask = std::vector<uint8_t>(1001, 1),
                          .routes = std::vector<uint16_t>(20'000),
-                         .logprobs = std::vector<float>(1000),
+                         .logprobs = std::vector<float>(1000, -0.5),
                          .raw_reward = 0,
                          .advantage = advantage});
     }
@@ -53,6 +53,7 @@ TEST_F(DealingTest, HandWorkedCases) {
   using Loads = std::vector<Shape>;
   EXPECT_EQ(loads_of({60}, {.tokens = 64}, 2), (Loads{{60}, {0}}));
   EXPECT_EQ(loads_of({30, 30, 30, 30, 30, 30}, {.tokens = 150}, 1), (Loads{{90, 90}}));
+  EXPECT_EQ(loads_of({3, 3, 3, 3}, {.tokens = 128, .unit = 64}, 1), (Loads{{6, 6}}));
   // In order, one replica would get both long ones.
   EXPECT_EQ(loads_of({50, 50, 10, 10}, {.tokens = 64}, 2), (Loads{{60}, {60}}));
   // Long passes run beside long ones.
@@ -124,6 +125,7 @@ TEST_F(DealingTest, WithNoAdvantageAtAllOneGroupIsScoredForTheMetrics) {
   const Round::Step step = round.step(0, /*needs_metrics=*/true);
   EXPECT_EQ(step.own.experiences.size(), 2);
   EXPECT_FALSE(step.totals.has_gradient);
+  EXPECT_EQ(step.totals.other_surprise, 2 * 1000 * 0.5);
   EXPECT_TRUE(round.step(0, /*needs_metrics=*/false).own.experiences.empty());
 }
 

@@ -299,6 +299,52 @@ TEST_F(ParallelTest, NoLayoutChangesTheSamplesOrTheirRoutes) {
   }
 }
 
+TEST_F(ParallelTest, WorkOverlapsAnExchangeInBothPasses) {
+  ThreadRanks ranks;
+  ranks.run(2, [&](const World& world) {
+    const Group group = world.group({0, 1}, Traffic::kActivations);
+    std::vector<std::string> story;
+    // Rank 0 posts two messages for each exchange that it starts.
+    const auto tell = [&](const std::string& event) {
+      if (world.leads()) story.push_back(formatted("{} after {}", event, ranks.traffic.size() / 2));
+    };
+    const auto telling = [&](const Tensor& x, const std::string& name) {
+      tell(name);
+      return ops::with_gradient(
+          {x}, [&] { return ops::Forward{x.clone(), {}}; },
+          [&, name](const Tensors& /*saved*/, const Tensor& gradient) {
+            tell(name + " backward");
+            return Tensors{gradient};
+          });
+    };
+    const Tensor x = to_tensor(std::vector<float>{1, 2}, at::kCPU).requires_grad_();
+    Tensor beside;
+    const Tensor rows =
+        ops::exchange_rows(telling(x, "rows"), group, {1, 1}, {1, 1}, [&] { beside = telling(x, "beside"); });
+    ops::backward(((rows * (world.rank() + 1)) + beside).sum());
+    EXPECT_EQ(to_vector<int64_t>(x.grad()), (Shape{2, 3}));
+    if (world.leads()) {
+      EXPECT_EQ(joined(story, ", "),
+                "rows after 0, beside after 1, beside backward after 2, rows backward after 2");
+    }
+  });
+}
+
+TEST_F(ParallelTest, ARankOpensOnlyTheFilesThatItVerifiesOrReads) {
+  ThreadRanks().run(4, [&](const World& world) {
+    const Region own = Region::whole({4}).narrowed(0, {world.rank(), 1});
+    write_checkpoint(folder / "step", world, {{"w", {4}, own, at::empty({1}).fill_(world.rank())}},
+                     [](const fs::path&) { return Json::object(); });
+    const Checkpoint checkpoint(folder / "step", world);
+    EXPECT_EQ(checkpoint.read("w", own).item<int64_t>(), world.rank());
+    world.barrier();
+    if (!world.leads()) return;
+    // An open file would stay readable.
+    fs::remove(folder / "step/rank-00002.safetensors");
+    EXPECT_ANY_THROW(checkpoint.read("w"));
+  });
+}
+
 TEST(LayoutTest, StagesShareTheLayersThatAreLeftOpen) {
   EXPECT_EQ((Layout{.ranks = 3, .pipeline = 3}.stage_layers(8)), (Shape{3, 3, 2}));
   EXPECT_EQ(

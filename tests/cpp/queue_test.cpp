@@ -87,5 +87,42 @@ TEST_F(QueueTest, EveryGroupComesBackOnceWithItsOwnPromptAndReward) {
   EXPECT_EQ(seen.size(), prompts.size());
 }
 
+TEST_F(QueueTest, OneGroupKeepsBothEnginesBusyAndGivesTheSameAnswers) {
+  const std::vector<Prompt> prompts{{.tokens = random_tokens(5, 53), .label = 0}};
+  draws = draw_each(prompts, RandomKey(1));
+  ThreadRanks().run(3, [&](const World& job) {
+    const Layout& layout = job.leads() ? kRoles.trainer : kRoles.sampler;
+    const Decoder model(ModelSpec::from_config(tiny_config(), "the test's config"), std::nullopt,
+                        Trainable::kNothing, {{job.subset(job.leads() ? 0 : 1, layout.ranks), layout}});
+    model.parameters().load(random_weights(/*seed=*/1, /*normal_deviation=*/0.3));
+    Publisher publisher(job, kRoles, model, {{5, 9, 2}, /*tolerance=*/1e-4});
+    if (!job.leads()) {
+      // The second engine never stops early, and the first does at once.
+      SamplingConfig sampling = config.sampling;
+      for (TokenId token = 0; token < 53 && job.rank() == 1; ++token) sampling.stop_tokens.insert(token);
+      serve_engine(job, kRoles, model, publisher, sampling, limits_for(5, 1, config, {1000, 4, 8, 64}),
+                   [] {});
+      return;
+    }
+    const Encoder encoder(nullptr, {});
+    const Rewards none;
+    SampleQueue queue(job, kRoles, {.answers_per_engine = 5, .groups_in_reward = 1}, encoder, none);
+    queue.order_all({.kind = Order::Kind::kTakeWeights});
+    publisher.publish(0);
+    queue.add(draws, config);
+    taken = queue.take(draws, config, 1).groups;
+    queue.close();
+
+    RolloutEngine alone(model, config.sampling, limits_for(5, 1, config, {1000, 4, 8, 64}));
+    alone.add({0, 0, prompts[0].tokens, 3, 6, draws[0].key});
+    while (!alone.idle()) {
+      for (const Trajectory& answer : alone.step(0)) {
+        const auto expected = answer.response().first(answer.sample == 0 ? 1 : 6);
+        EXPECT_TRUE(std::ranges::equal(taken.at(0).at(answer.sample).response(), expected)) << answer.sample;
+      }
+    }
+  });
+}
+
 }  // namespace
 }  // namespace onefold::testing

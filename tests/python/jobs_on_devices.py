@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 import onefold
-from helpers import as_arguments, assert_same_samples, assert_same_training, metrics_of
+from helpers import as_arguments, assert_same_samples, assert_same_training, metrics_of, write_rows
 from onefold.recipes import arithmetic, quickstart
 
 MOE = "qwen3_5_moe_text"
@@ -81,6 +81,21 @@ def assert_same_gradients(run, expected):
 def assert_sampler_is_near_trainer(run):
     for step in metrics_of(run):
         assert step["train/train_rollout_logprob_abs_diff"] < 0.05, step
+
+
+def check_offload_is_pinned_and_overlapped(stand_in, model, folder):
+    """The next piece's gradient is asked for before the host waits for this one's."""
+    rows = write_rows(folder / "rows.jsonl", [{"input_ids": [5, 9, 2, 7]}])
+    options = {"model": model, "dataset": rows, "output_dir": folder / "run", "max_steps": 1}
+    run_on(stand_in, "sft", options | {"optimizer_cpu_offload": True})
+    events = stand_in.traces()[0]
+    norm = next(index for index, event in enumerate(events) if "vector_norm" in event.name)
+    marks = {("copy", "to_host", "pinned"): "<", ("copy", "to_device", "pinned"): ">"}
+    story = "".join(
+        "w" if event[:2] == ("wait", "event") else marks.get((event.kind, event.name, event.detail), "")
+        for event in events[norm:]
+    )
+    assert "<<w>" + "<w>" * 10 in story, story
 
 
 def _run_twin(stand_in, name, options, settings):

@@ -11,6 +11,7 @@ from jobs_on_devices import (
     assert_graphs_replayed,
     assert_nothing_fell_back,
     assert_same_gradients,
+    check_offload_is_pinned_and_overlapped,
     check_quickstart_grpo,
     check_twin_by_default,
     check_twin_in_fp32,
@@ -20,6 +21,7 @@ from jobs_on_devices import (
 
 OF_EVERY_STEP = {"AddNorm", "StoreKeys", "MergeSplits", "Draw"}
 OF_THE_HYBRID = OF_EVERY_STEP | {"ConvStep", "DeltaStep", "GatedNorm", "ChooseExperts", "ExpertsDown"}
+OF_ITS_TRAINING = {"Convolve", "ConvGradients", "GatedNormGradients", "SumRows", "ChoiceGradients"}
 
 
 def own_kernels_of(cuda):
@@ -30,13 +32,13 @@ def own_kernels_of(cuda):
 @pytest.mark.parametrize("twin", [pytest.param("async", marks=pytest.mark.thorough), "colocated"])
 def test_the_35b_jobs_twin_gives_the_cpus_samples_and_gradients(cuda, model_of, grpo_options, twin):
     check_twin_in_fp32(cuda, twin, grpo_options | {"model": model_of(MOE)})
-    assert own_kernels_of(cuda) >= OF_THE_HYBRID
+    assert own_kernels_of(cuda) >= OF_THE_HYBRID | OF_ITS_TRAINING
 
 
 @pytest.mark.parametrize("twin", TWINS)
 def test_the_35b_jobs_twin_runs_in_bf16_by_default(cuda, model_of, grpo_options, twin):
     check_twin_by_default(cuda, twin, grpo_options | {"model": model_of(MOE)})
-    assert own_kernels_of(cuda) >= OF_THE_HYBRID
+    assert own_kernels_of(cuda) >= OF_THE_HYBRID | OF_ITS_TRAINING
 
 
 def test_graphs_follow_an_adapter_with_top_p(cuda, grpo_options, tmp_path):
@@ -49,6 +51,11 @@ def test_graphs_follow_an_adapter_with_top_p(cuda, grpo_options, tmp_path):
     assert own_kernels_of(cuda) >= OF_EVERY_STEP
     assert_same_samples(tmp_path / "run", tmp_path / "cpu", 2)
     assert_same_gradients(tmp_path / "run", tmp_path / "cpu")
+
+
+def test_offload_is_pinned_and_memory_comes_in_expandable_segments(cuda, model, tmp_path):
+    check_offload_is_pinned_and_overlapped(cuda, model, tmp_path)
+    assert "pages" in {event.detail for event in events_of(cuda, "allocate")}
 
 
 def test_the_offline_quickstarts_grpo(cuda, tmp_path):

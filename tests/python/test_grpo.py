@@ -207,11 +207,16 @@ def test_groups_with_equal_rewards_count_in_the_denominator(options):
     sum(
         -sample["advantage"] * chosen.mean() / 12 for sample, (chosen, _) in zip(samples, scored, strict=True)
     ).backward()
-    every = torch.cat([every for _, every in scored])
+    # An answer with no advantage gets no pass, so its surprise stands in for its entropy.
+    entropies = [
+        -(every.exp() * every).sum(-1) if sample["advantage"] else -chosen
+        for sample, (chosen, every) in zip(samples, scored, strict=True)
+    ]
     (step,) = metrics_of(options["output_dir"])
+    assert step["train/tokens"] == sum(map(len, entropies))
     assert step["rollout/zero_std_ratio"] == pytest.approx(2 / 3)
     assert step["train/grad_norm"] == pytest.approx(gradient_norm(policy), rel=1e-4)
-    assert step["train/entropy"] == pytest.approx(-(every.exp() * every).sum(-1).mean().item(), abs=1e-4)
+    assert step["train/entropy"] == pytest.approx(torch.cat(entropies).mean().item(), abs=1e-4)
 
 
 def test_a_step_with_every_answer_masked_is_skipped(grpo_options, capfd):

@@ -1,5 +1,6 @@
-"""A decode step keeps to the ledger's targets, at real shapes, on both stand-ins."""
+"""A decode step and a training pass keep to the ledger's targets, at real shapes, on both stand-ins."""
 
+from stand_ins.ledger import training
 from stand_ins.ledger.cases import CASES
 from stand_ins.ledger.rows import columns_of
 
@@ -35,3 +36,22 @@ def test_ascend_misses_only_the_known_targets(npu):
         known = MISSED_ON_ASCEND | (MISSED_BY_ASCENDS_HYBRID if case.is_hybrid else {})
         assert misses.keys() == known.keys(), case
         assert all(misses[row] <= known[row] for row in known), (case, misses)
+
+
+def check_training(stand_in):
+    passes = training.passes_of(stand_in, training.TRAININGS)
+    for job, one in passes.items():
+        for row in training.ROWS:
+            count, target = row.count(one), row.target(stand_in.device, job)
+            assert None in (count, target) or count <= target, (job, row.title, count)
+    assert passes[training.TRAININGS[0]].delta_rule_launches() > 6
+    one_sample, many_samples, fewer_experts, _ = (one.launches() for one in passes.values())
+    assert many_samples <= one_sample == fewer_experts
+
+
+def test_a_training_pass_meets_every_target_on_cuda(cuda):
+    check_training(cuda)
+
+
+def test_a_training_pass_meets_every_target_on_ascend(npu):
+    check_training(npu)

@@ -17,6 +17,7 @@ from jobs_on_devices import (
     assert_graphs_replayed,
     assert_nothing_fell_back,
     assert_same_gradients,
+    check_offload_is_pinned_and_overlapped,
     check_quickstart_grpo,
     check_twin_by_default,
     check_twin_in_fp32,
@@ -97,7 +98,7 @@ def test_the_35b_jobs_twin_runs_in_bf16_by_default(npu, model_of, grpo_options, 
     report = check_twin_by_default(npu, twin, grpo_options | {"model": model_of(MOE)})
     assert "delta step (npu_recurrent_gated_delta_rule) is refused by this release" in report
     assert "scaled, in place" in report
-    assert fused_ops_of(npu) == TWIN_OPS
+    assert fused_ops_of(npu) == TWIN_OPS | {"npu_grouped_matmul_add_"}
 
 
 def test_the_offline_quickstarts_grpo(npu, tmp_path):
@@ -145,3 +146,7 @@ def test_calls_are_split_at_the_ops_limits(npu, tmp_path):
     assert_nothing_fell_back(npu, report)
     for ours, theirs in zip(read_rows(tmp_path / "samples"), onefold.generate(**options), strict=True):
         assert ours["logprobs"] == pytest.approx(theirs["logprobs"], abs=1e-4)
+
+
+def test_offload_is_pinned_and_overlapped(npu, model, tmp_path):
+    check_offload_is_pinned_and_overlapped(npu, model, tmp_path)

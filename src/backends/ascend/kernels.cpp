@@ -76,14 +76,14 @@ Tensor grouped_product(const Tensor& input, const Tensor& matrices, const Tensor
 }
 
 // The vendor does not say what an empty group's matrix holds.
-void add_fp32_gradients(const Tensor& sums, const Tensor& output_gradient, const Tensor& input,
-                        const Tensor& ends) {
+void multiply_then_add(const Tensor& sums, const Tensor& output_gradient, const Tensor& input,
+                       const Tensor& ends) {
   const Tensor begins = at::cat({ends.new_zeros({1}), ends.narrow(0, 0, ends.size(0) - 1)});
   sums.add_(grouped_matmul(output_gradient.contiguous().t(), input.contiguous(), ends, GroupedAlong::kDepth)
                 .masked_fill_((begins == ends).view({-1, 1, 1}), 0));
 }
 
-// It takes no fp32 rows.
+// Older releases lack it, and it takes no fp32 rows.
 void add_gradients(const Tensor& sums, const Tensor& output_gradient, const Tensor& input,
                    const Tensor& ends) {
   call_vendor_op(
@@ -148,12 +148,12 @@ Kernels fused_kernels(DType dtype) {
                   .swiglu = {"npu_swiglu", swiglu},
                   .rotary = {"npu_rotary_mul", rotary},
                   .grouped_product = {"npu_grouped_matmul", grouped_product},
-                  .grouped_weight_gradient = {"npu_grouped_matmul", add_fp32_gradients},
+                  .grouped_weight_gradient = {"npu_grouped_matmul", multiply_then_add},
                   .right_shift = {"through float32", right_shift},
                   .adamw = {"fused", adamw}};
   if (dtype != at::kFloat) {
-    kernels.grouped_weight_gradient = {"npu_grouped_matmul_add_", add_gradients};
-    kernels.weight_gradient = {"npu_grouped_matmul_add_", add_gradient};
+    kernels.fused_grouped_gradient = {"npu_grouped_matmul_add_", add_gradients, /*optional=*/true};
+    kernels.weight_gradient = {"npu_grouped_matmul_add_", add_gradient, /*optional=*/true};
   }
   return with_step_kernels(kernels);
 }

@@ -88,8 +88,9 @@ int64_t status_bytes(std::string_view field, const char* file = "/proc/self/stat
 }
 
 // From a Zen 5 core's, and Gloo's on one host. The ranks of a host share its cores.
-DeviceRates usual_rates(int64_t ranks_on_host) {
-  const double cores = ratio(at::get_num_threads(), ranks_on_host);
+DeviceRates usual_rates(int64_t ranks_on_host, std::optional<int64_t> threads) {
+  const double cores =
+      std::min(ratio(at::get_num_threads(), ranks_on_host), static_cast<double>(threads.value_or(INT32_MAX)));
   const double bandwidth = std::min(cores * 25e9, 200e9 / static_cast<double>(ranks_on_host));
   return {cores * (has_wide_simd() ? 170e9 : 95e9),       bandwidth, 2e9,   1e9, bandwidth,
           bandwidth * static_cast<double>(ranks_on_host), 3e-6,      100e-6};
@@ -135,7 +136,7 @@ int64_t host_memory() {
   return bytes;
 }
 
-DeviceProfile profile(DType dtype, int64_t ranks_on_host) {
+DeviceProfile profile(DType dtype, int64_t ranks_on_host, std::optional<int64_t> threads) {
   // The libraries' pages and buffers that the first step touches.
   constexpr int64_t kFirstStepBytes = int64_t{64} << 20U;
   const Kernels kernels = choose_kernels(dtype);
@@ -149,7 +150,7 @@ DeviceProfile profile(DType dtype, int64_t ranks_on_host) {
           .decodes_in_place = static_cast<bool>(kernels.paged_decode),
           .fuses_delta_rule = static_cast<bool>(kernels.delta_rule),
           .fuses_logprobs = static_cast<bool>(kernels.token_scores),
-          .rates = usual_rates(ranks_on_host)};
+          .rates = usual_rates(ranks_on_host, threads)};
 }
 
 std::unique_ptr<Backend> make_backend(const DeviceProfile& profile) {

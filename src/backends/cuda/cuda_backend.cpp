@@ -75,7 +75,8 @@ Kernels choose_kernels(const Card& card, DType dtype, const KernelSizes& sizes) 
   kernels.attention = {"flash", flash_attention};
   kernels.rms_norm = {"fused", fused_rms_norm};
   kernels.adamw = {"fused", fused_adamw};
-  if (dtype != at::kFloat) kernels.weight_gradient = {"cuBLAS", add_in_product};
+  // torch 2.9 takes no fp32 sum.
+  if (dtype != at::kFloat) kernels.weight_gradient = {"cuBLAS", add_in_product, /*optional=*/true};
   // Elsewhere it waits, and loops over the groups.
   if (dtype == at::kBFloat16 && card.compute_major == 9 && sizes.experts < 1024 && sizes.hidden % 8 == 0 &&
       sizes.expert_width % 8 == 0) {

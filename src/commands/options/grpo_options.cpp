@@ -148,7 +148,8 @@ RlConfig GrpoOptions::loop_config(const ModelSpec& spec, const std::set<TokenId>
                      .dynamic_tries = dynamic_sampling ? dynamic_tries : 0,
                      .overlong_penalty = overlong_penalty,
                      .overlong_buffer = overlong_buffer.value_or(ceil_div(rollout.max_response_length, 5)),
-                     .chunks = chunks(spec, trainer),
+                     .chunks = std::min(chunks(spec),
+                                        most_chunks(rollout.batch_size, rollout.answers, trainer.data())),
                      // Which step a sample falls to must not depend on timing, and at staleness 0 nor must
                      // the rounding.
                      .in_order = !streams(spec) || rounds_ahead() == 0 || steps_per_round > 1,
@@ -160,6 +161,8 @@ RlConfig GrpoOptions::loop_config(const ModelSpec& spec, const std::set<TokenId>
       .divides_by_deviation = !no_std_normalization,
       .streams = streams(spec),
       .saves_all_rollouts = save_rollouts};
+  if (config.collection.chunks < std::min(async.chunks.value_or(0), rollout.batch_size) && streams(spec))
+    note("chunks   {} per round, so that each has a sample for every replica", config.collection.chunks);
   config.collection.rollout.sampling.records_routes = replays_routes && spec.experts.count > 0;
   const std::map<std::string, KlEstimator> estimators{{"k1", KlEstimator::kK1},
                                                       {"k2", KlEstimator::kK2},

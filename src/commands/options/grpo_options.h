@@ -23,11 +23,7 @@ struct GrpoOptions {
   bool streams(const ModelSpec& spec) const {
     return async.enabled && !dynamic_sampling && training.optimizer.balancing_for(spec) == 0;
   }
-  // A chunk with fewer samples than replicas would leave some idle.
-  int64_t chunks(const ModelSpec& spec, const Layout& trainer) const {
-    const int64_t most = std::max<int64_t>(1, rollout.batch_size / ceil_div(trainer.data(), rollout.answers));
-    return streams(spec) ? std::min(async.chunks.value_or(4), most) : 1;
-  }
+  int64_t chunks(const ModelSpec& spec) const { return streams(spec) ? async.chunks.value_or(4) : 1; }
   int64_t rounds_ahead() const { return async.enabled ? async.max_staleness : 0; }
   int64_t samples_per_round() const { return rollout.batch_size * rollout.answers; }
   int64_t samples_per_step() const { return batch_size.value_or(samples_per_round()); }

@@ -87,7 +87,7 @@ def show_training(stand_in, settings, args):
 def main():
     parser = argparse.ArgumentParser("make ledger", description=__doc__)
     parser.add_argument("--only", choices=TABLES, help="one of the tables")
-    parser.add_argument("--work", choices=["decode", "training"], help="leave out the other")
+    parser.add_argument("work", nargs="?", choices=["decode", "training"], help="leave out the other")
     parser.add_argument("--most-ranks", type=int, default=4, help="leave out larger layouts")
     parser.add_argument("--calls", action="store_true", help="also list each step's calls")
     args = parser.parse_args()

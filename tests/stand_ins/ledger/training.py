@@ -83,10 +83,8 @@ class Pass:
     def later_waits(self):
         return sum(call.count("wait") for call in self.calls[self._head :])
 
-    def mixer_launches(self):
-        """Between the first layer's two projections, on the way forward and on the way back."""
-        if self.training.tensor > 1:
-            return None
+    def _in_first_mixer(self):
+        """The calls between its two projections: on the way forward, and on the way back."""
         config = self.training.config
         heads = config["linear_num_value_heads"]
         values = heads * config["linear_value_head_dim"]
@@ -96,8 +94,22 @@ class Pass:
             for width in (2 * (keys + values + heads), values)
         )
         back = next(i for i in into if i > out_of[-1])
-        between = self.calls[into[0] + 1 : out_of[0]] + self.calls[out_of[-1] + 1 : back]
-        return sum(call.launches for call in between)
+        return self.calls[into[0] + 1 : out_of[0]], self.calls[out_of[-1] + 1 : back]
+
+    def mixer_launches(self):
+        if self.training.tensor > 1:
+            return None
+        return sum(call.launches for calls in self._in_first_mixer() for call in calls)
+
+    def delta_rule_launches(self):
+        """With the gated norm's. The last op before the delta rule is beta's sigmoid."""
+        if self.training.tensor > 1:
+            return None
+        forward, backward = self._in_first_mixer()
+        start, end = (
+            next(i for i, call in enumerate(calls) if "sigmoid" in call.name) for calls in (forward, backward)
+        )
+        return sum(call.launches for call in forward[start + 1 :] + backward[:end])
 
     def fallbacks(self):
         return sum(call.count("fallback") for call in self.calls)
@@ -123,10 +135,11 @@ ROWS = [
     Row("L6", "waits in the head, backward and recompute", Pass.later_waits, lambda *_: 0),
     Row(
         "L7",
-        "launches of a convolution, delta rule and gated norm",
-        Pass.mixer_launches,
+        "launches of a delta rule and its gated norm",
+        Pass.delta_rule_launches,
         lambda device, _: 40 if device == "cuda" else 400,
     ),
+    Row("L7", "with the convolution and the gates", Pass.mixer_launches),
     Row("L8", "launches", Pass.launches),
     Row("", "GB moved by a rank", Pass.gigabytes),
     Row("L9", "ops on the host or the AI CPU", Pass.fallbacks, lambda *_: 0),
@@ -137,8 +150,8 @@ ROWS = [
 
 # The first job's counts, row by row, at commit 490ca67: with no kernels for training DeltaNet or experts.
 BEFORE = {
-    "cuda": [0, 8, 4433, 18537, 668.2, 0, 80.65, 4.75],
-    "npu": [0, 0, 4434, 14633, 753.05, 0, 80.69, 4.69],
+    "cuda": [0, 8, None, 4433, 18537, 668.2, 0, 80.65, 4.75],
+    "npu": [0, 0, None, 4434, 14633, 753.05, 0, 80.69, 4.69],
 }
 
 
