@@ -9,6 +9,7 @@
 #include "device/backend.h"
 #include "ops/adamw.h"
 #include "ops/attention.h"
+#include "ops/bit_sums.h"
 #include "ops/choices.h"
 #include "ops/dropout.h"
 #include "ops/keyed_noise.h"
@@ -250,6 +251,16 @@ double KernelTrials::right_shift() {
     wrong.add((actual != ops::right_shift_reference(bits, distance)).to(at::kFloat).mean().item<double>());
   }
   return wrong.value();
+}
+
+double KernelTrials::bit_sums() {
+  const Tensor bits = draw({3, 2, kTokens}).view(at::kInt);
+  const Tensor weights = draw({2 * kTokens}).view(at::kLong);
+  return kernels_.bit_sums.run(as_it_is(bits), as_it_is(weights))
+                 .cpu()
+                 .equal(ops::bit_sums_reference(bits, weights))
+             ? 0
+             : 1;
 }
 
 // Every setting is far enough from its usual value to show in the result.

@@ -31,6 +31,7 @@ class KernelTrials : public TrialData {
   double choice_gradients();
   double dropout();
   double right_shift();
+  double bit_sums();
   double token_scores();
   double logits_gradient();
   double adamw();

@@ -46,6 +46,7 @@ constexpr auto kTrials = std::to_array<Trial>({
     {"log-prob-gradients", &KernelTrials::logits_gradient},
     {"dropout", &KernelTrials::dropout},
     {"bit-shifts", &KernelTrials::right_shift, kAlways, Tolerance::kExact},
+    {"digests", &KernelTrials::bit_sums, kAlways, Tolerance::kExact},
     {"adamw", &KernelTrials::adamw, kAlways, Tolerance::kOfFp32},
     {"decode", &KernelTrials::paged_decode, kDecoding},
     {"kv-store", &KernelTrials::store_keys, kDecoding},

@@ -38,6 +38,7 @@ constexpr std::array kSlots{
     slot<&Kernels::logits_gradient>("log-prob gradients", ""),
     slot<&Kernels::dropout>("dropout"),
     slot<&Kernels::right_shift>("bit shifts", ""),
+    slot<&Kernels::bit_sums>("digests", ""),
     slot<&Kernels::adamw>("AdamW"),
     slot<&Kernels::paged_decode>("decode", "gathered pages"),
     slot<&Kernels::store_keys>("KV store"),

@@ -105,6 +105,7 @@ struct Kernels {
                  const Tensor& output_gradient)>
       gated_norm_gradients;
   Kernel<Tensor(const Tensor& bits, uint32_t distance)> right_shift;
+  Kernel<Tensor(const Tensor& bits, const Tensor& weights)> bit_sums;
   // result [rows, columns], whose rows are dense, = or += left [rows, depth] x right [depth, columns].
   Kernel<void(const Tensor& result, const Tensor& left, const Tensor& right, bool accumulate)> large_product;
   // The same, where one side is short but none is empty, as with LoRA.

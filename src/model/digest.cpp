@@ -2,6 +2,7 @@
 
 #include "base/progress.h"
 #include "base/random.h"
+#include "ops/bit_sums.h"
 
 namespace onefold {
 namespace {
@@ -28,8 +29,9 @@ uint64_t digest_of(const Tensor& values, const Region& region) {
   for (int64_t dimension = 0; dimension < bits.dim(); ++dimension)
     weights[dimension] = weights_along(region, dimension, bits.device());
   for_each_row_range(bits.size(0), bits.numel() / bits.size(0), [&](Slice rows) {
-    Tensor sums = bits.narrow(0, rows.start, rows.length).to(at::kLong);
-    for (int64_t dimension = bits.dim() - 1; dimension > 0; --dimension)
+    Tensor sums = bits.narrow(0, rows.start, rows.length);
+    if (bits.dim() > 1) sums = ops::bit_sums(sums, weights.back());
+    for (int64_t dimension = bits.dim() - 2; dimension > 0; --dimension)
       sums = sums.mul_(weights[dimension]).sum(dimension);
     by_row.narrow(0, rows.start, rows.length).copy_(sums);
     mark_progress();

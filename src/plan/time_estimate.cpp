@@ -213,7 +213,7 @@ double sampling_seconds(const JobPlan& job, const Workload::Sampling& sampling, 
 // Each sampling rank receives its shard, and the trainer's ranks share the sending. A publication is also
 // hashed.
 double moving_seconds(const JobPlan& job, const Layout& sampler) {
-  constexpr double kBytesOfADigest = 32;
+  const double bytes_of_a_digest = job.memory.device().is_host() ? element_size(job) : 32;
   const Workload& workload = job.workload();
   const DeviceRates& rates = job.memory.device().rates;
   const double part = job.engines ? ratio(job.memory.trained_parameters(), job.memory.parameters()) : 1;
@@ -221,7 +221,7 @@ double moving_seconds(const JobPlan& job, const Layout& sampler) {
   const double rate = job.request.ranks() > job.request.ranks_per_host ? rates.network : rates.link;
   const double sending =
       values * element_size(job) * std::max(1.0, ratio(sampler.ranks, workload.layout.ranks)) / rate;
-  return sending + (job.engines ? values * kBytesOfADigest / rates.bandwidth : 0);
+  return sending + (job.engines ? values * bytes_of_a_digest / rates.bandwidth : 0);
 }
 
 // Rank 0 sends each replica its samples, through the hosts. Colocated, it must first wait for them all.

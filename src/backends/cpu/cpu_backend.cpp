@@ -30,6 +30,7 @@ Kernels choose_kernels(DType dtype) {
   Kernels kernels;
   kernels.router_logits = {"fp64", router_logits_in_fp64};
   kernels.attention = {"tiled flash", tiled_attention};
+  kernels.bit_sums = {"one pass", bit_sums};
   kernels.adamw = {"fused", fused_adamw};
   if (dtype == at::kFloat && simd_supported()) {
     kernels.paged_decode = {"paged", paged_decode};

@@ -4,6 +4,7 @@
 
 namespace onefold::cpu {
 
+Tensor bit_sums(const Tensor& bits, const Tensor& weights);
 Tensor tiled_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                        const AttentionLayout& layout);
 
