@@ -33,6 +33,11 @@ Shape longest_first(const Offsets& offsets, const Shape& parents, bool branches)
   return order;
 }
 
+int64_t batched_chunk_tokens(int64_t longest) {
+  if (longest > kLongestInUsualChunks) return 2 * kDeltaChunkTokens;
+  return std::min(kDeltaChunkTokens, static_cast<int64_t>(std::bit_ceil<uint64_t>(longest)));
+}
+
 ChunkBatches batches_of(const Offsets& offsets, const Shape& parents) {
   const int64_t size =
       offsets.longest > kLongestInUsualChunks
@@ -57,7 +62,7 @@ ChunkBatches batches_of(const Offsets& offsets, const Shape& parents) {
       const bool is_within = token < offsets.end(sequence);
       if (is_within) places[token] = std::ssize(tokens);
       tokens.push_back(is_within ? token : first);
-      is_token.push_back(is_within ? 1 : 0);
+      is_token.push_back(static_cast<float>(is_within));
     }
   };
   for (const bool branches : {false, true}) {
@@ -66,7 +71,7 @@ ChunkBatches batches_of(const Offsets& offsets, const Shape& parents) {
       batches.push_back({std::ssize(previous), std::ssize(going_on),
                          start == 0 ? std::nullopt : std::optional(batches.back().first)});
       for (const int64_t sequence : going_on) add_chunk(sequence, start);
-      while (!going_on.empty() && offsets.length(going_on.back()) <= start + size) going_on.pop_back();
+      std::erase_if(going_on, [&](int64_t sequence) { return offsets.length(sequence) <= start + size; });
     }
   }
   const at::Device device = offsets.on_device.device();

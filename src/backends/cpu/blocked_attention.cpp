@@ -224,7 +224,8 @@ class HeadWorker {
 
 // With too few heads to give each thread two tasks, heads are divided.
 int64_t parts_of_a_head(const Tensor& query, const AttentionLayout& layout) {
-  const int64_t wanted = ceil_div(2 * at::get_num_threads(), layout.queries.sequences() * query.size(1));
+  const int64_t wanted =
+      ceil_div(int64_t{2} * at::get_num_threads(), layout.queries.sequences() * query.size(1));
   return std::min(wanted, ceil_div(layout.queries.longest, kBlock));
 }
 

@@ -266,8 +266,8 @@ struct UnitGradients : RawVectors {
                        float length) {
       const auto gradient = [&](int i) {
         float sum = 0;
-        for (int own = head * chunks.sharing; own < (head + 1) * chunks.sharing; ++own)
-          sum += load((is_key ? of_unit_key(token, own) : of_unit_query(token, own))[i]);
+        for (int value_head = head * chunks.sharing; value_head < (head + 1) * chunks.sharing; ++value_head)
+          sum += load((is_key ? of_unit_key(token, value_head) : of_unit_query(token, value_head))[i]);
         return sum;
       };
       float along = 0;
