@@ -39,11 +39,7 @@ int64_t batched_chunk_tokens(int64_t longest) {
 }
 
 ChunkBatches batches_of(const Offsets& offsets, const Shape& parents) {
-  const int64_t size =
-      offsets.longest > kLongestInUsualChunks
-          ? 2 * kDeltaChunkTokens
-          : std::min<int64_t>(kDeltaChunkTokens,
-                              static_cast<int64_t>(std::bit_ceil<uint64_t>(offsets.longest)));
+  const int64_t size = batched_chunk_tokens(offsets.longest);
   Shape latest = identity_permutation(offsets.sequences());  // by sequence: its chunk so far, or its start
   int64_t chunks = 0;
   for (const int64_t sequence : latest) chunks += ceil_div(offsets.length(sequence), size);
