@@ -1,6 +1,7 @@
 #include "device/recurrent_layout.h"
 
 #include <bit>
+#include <unordered_map>
 
 #include "base/random.h"
 
@@ -90,13 +91,15 @@ ConvLayout::ConvLayout(const Offsets& offsets, int64_t width, const Shape& paren
   Shape left_behind;
   Shape lent;
   Shape lenders;
+  std::unordered_map<int64_t, int64_t> lender_of_row;
   for (int64_t sequence = 0; sequence < offsets.sequences(); ++sequence) {
     const int64_t parent = parents.empty() ? -1 : parents[sequence];
     for (int64_t i = 0; i < window; ++i) {
       rows.push_back(tokens + (sequence * window) + i);
       read.push_back(parent < 0 ? rows.back() : left_behind[(parent * window) + i]);
-      lenders.push_back(std::ranges::find(lent, read.back()) - lent.begin());
-      if (lenders.back() == std::ssize(lent)) lent.push_back(read.back());
+      const auto [lender, is_new] = lender_of_row.try_emplace(read.back(), std::ssize(lent));
+      lenders.push_back(lender->second);
+      if (is_new) lent.push_back(read.back());
     }
     for (int64_t token = offsets.begin(sequence); token < offsets.end(sequence); ++token) {
       rows.push_back(token);
