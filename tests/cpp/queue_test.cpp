@@ -20,6 +20,17 @@ class UnevenReward final : public RewardFunction {
 
 class QueueTest : public CpuTest {
  protected:
+  static void on_each_rank(const std::function<void(const World&, const Decoder&, Publisher&)>& work) {
+    ThreadRanks().run(3, [&](const World& job) {
+      const Layout& layout = job.leads() ? kRoles.trainer : kRoles.sampler;
+      const Decoder model(ModelSpec::from_config(tiny_config(), "the test's config"), std::nullopt,
+                          Trainable::kNothing, {{job.subset(job.leads() ? 0 : 1, layout.ranks), layout}});
+      model.parameters().load(random_weights(/*seed=*/1, /*normal_deviation=*/0.3));
+      Publisher publisher(job, kRoles, model, {{5, 9, 2}, /*tolerance=*/1e-4});
+      work(job, model, publisher);
+    });
+  }
+
   // Each round is started two ahead, and taken in two parts, while weights are published.
   void lead(const World& job, Publisher& publisher) {
     const Encoder encoder(nullptr, {});
@@ -58,12 +69,7 @@ TEST_F(QueueTest, EveryGroupComesBackOnceWithItsOwnPromptAndReward) {
   for (int64_t index = 0; index < kRounds * kGroups; ++index)
     prompts.push_back({.index = index, .tokens = random_tokens(between(1, 9), 53), .label = index});
   draws = draw_each(prompts, RandomKey(1));
-  ThreadRanks().run(3, [&](const World& job) {
-    const Layout& layout = job.leads() ? kRoles.trainer : kRoles.sampler;
-    const Decoder model(ModelSpec::from_config(tiny_config(), "the test's config"), std::nullopt,
-                        Trainable::kNothing, {{job.subset(job.leads() ? 0 : 1, layout.ranks), layout}});
-    model.parameters().load(random_weights(/*seed=*/1, /*normal_deviation=*/0.3));
-    Publisher publisher(job, kRoles, model, {{5, 9, 2}, /*tolerance=*/1e-4});
+  on_each_rank([&](const World& job, const Decoder& model, Publisher& publisher) {
     if (job.leads()) {
       lead(job, publisher);
     } else {
@@ -90,12 +96,7 @@ TEST_F(QueueTest, EveryGroupComesBackOnceWithItsOwnPromptAndReward) {
 TEST_F(QueueTest, OneGroupKeepsBothEnginesBusyAndGivesTheSameAnswers) {
   const std::vector<Prompt> prompts{{.tokens = random_tokens(5, 53), .label = 0}};
   draws = draw_each(prompts, RandomKey(1));
-  ThreadRanks().run(3, [&](const World& job) {
-    const Layout& layout = job.leads() ? kRoles.trainer : kRoles.sampler;
-    const Decoder model(ModelSpec::from_config(tiny_config(), "the test's config"), std::nullopt,
-                        Trainable::kNothing, {{job.subset(job.leads() ? 0 : 1, layout.ranks), layout}});
-    model.parameters().load(random_weights(/*seed=*/1, /*normal_deviation=*/0.3));
-    Publisher publisher(job, kRoles, model, {{5, 9, 2}, /*tolerance=*/1e-4});
+  on_each_rank([&](const World& job, const Decoder& model, Publisher& publisher) {
     if (!job.leads()) {
       // The second engine never stops early, and the first does at once.
       SamplingConfig sampling = config.sampling;
