@@ -3,11 +3,25 @@
 from pathlib import Path
 from typing import Any
 
+from onefold.api import CODE_OPTIONS
 from onefold.data.given_rows import DATA_OPTIONS
 from onefold.host import Host
 
 ROOT = Path(__file__).resolve().parent.parent
-COMMANDS = ["sft", "grpo", "generate", "score", "inspect", "grade", "export", "doctor", "compare", "bench"]
+COMMANDS = [
+    "sft",
+    "grpo",
+    "generate",
+    "serve",
+    "chat",
+    "score",
+    "inspect",
+    "grade",
+    "export",
+    "doctor",
+    "compare",
+    "bench",
+]
 SCALARS = {"N": "int", "X": "float", "[true|false]": "bool", "JSON": "dict[str, Any] | str", "PATH": "Path"}
 
 PAGE = """# Options
@@ -19,12 +33,13 @@ their job's, and [a few more](plan.md). The names of other programs are in [movi
 MODULE = '''"""The keyword arguments of each command. `make docs` writes this file."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 Path = str | os.PathLike[str]
 Rows = Iterable[Mapping[str, Any]]
 Data = Path | Rows | Sequence[Path | Rows]
+Code = Path | Callable[..., Any] | Mapping[str, Callable[..., Any]]
 '''
 
 Option = dict[str, Any]
@@ -55,7 +70,7 @@ def manual(options: dict[str, list[Option]]) -> str:
 def type_of(name: str, value: str) -> str:
     if name in DATA_OPTIONS:
         return "Data"
-    one = SCALARS.get(value.removesuffix("..."), "str")
+    one = "Code" if name in CODE_OPTIONS else SCALARS.get(value.removesuffix("..."), "str")
     return f"{one} | Sequence[{one}]" if value.endswith("...") else one
 
 

@@ -5,6 +5,7 @@ Options are keyword arguments: `onefold.sft(model="Qwen/Qwen3-0.6B", dataset="tr
 
 from onefold.api import (
     bench,
+    chat,
     compare,
     doctor,
     export,
@@ -15,6 +16,7 @@ from onefold.api import (
     plan,
     report,
     score,
+    serve,
     sft,
 )
 from onefold.errors import FailedError, Interrupted, OnefoldError, RefusedError
@@ -26,6 +28,7 @@ __all__ = [
     "OnefoldError",
     "RefusedError",
     "bench",
+    "chat",
     "compare",
     "doctor",
     "export",
@@ -36,5 +39,6 @@ __all__ = [
     "plan",
     "report",
     "score",
+    "serve",
     "sft",
 ]

@@ -15,6 +15,8 @@ Row = dict[str, Any]
 Reward = str | Callable[..., Any]
 Rewards = Reward | Sequence[Reward] | None
 PathLike = str | os.PathLike[str]
+# These take functions and classes, as well as the names of files.
+CODE_OPTIONS = {"tools", "function_tool_path", "environment", "gym_env"}
 
 
 def sft(**options: Unpack[types.Sft]) -> Row:
@@ -30,6 +32,16 @@ def grpo(*, reward: Rewards = None, **options: Unpack[types.Grpo]) -> Row:
 def generate(*, reward: Rewards = None, **options: Unpack[types.Generate]) -> list[Row]:
     """Samples answers to prompts. Returns one row per sample."""
     return _run("generate", options, reward)
+
+
+def serve(**options: Unpack[types.Serve]) -> None:
+    """Prints its base URL, and answers requests of OpenAI's API until SIGINT or SIGTERM."""
+    _run("serve", options)
+
+
+def chat(**options: Unpack[types.Chat]) -> None:
+    """Answers each line of standard input, until that ends."""
+    _run("chat", options)
 
 
 def score(**options: Unpack[types.Score]) -> list[Row]:
@@ -84,23 +96,28 @@ def _run(
     from onefold.host import Host
 
     arguments = [*command.split(), *operands]
+    functions: dict[str, Any] = {}
+    rewards = []
+
+    def as_source(code: Any, number: int) -> Any:
+        if not callable(code) and not isinstance(code, dict):
+            return code
+        named = code.func if isinstance(code, functools.partial) else code
+        source = f"<python {number}>:{getattr(named, '__name__', type(named).__name__).strip('<>')}"
+        functions[source] = code
+        return source
+
+    for index, item in enumerate(_as_list(reward)):
+        is_custom = callable(item) or set(str(item)) & {":", "."}
+        rewards.append(f"--custom-rm-path={as_source(item, index)}" if is_custom else f"--rm-type={item}")
     for name, value in options.items():
         if name in DATA_OPTIONS:
             value = as_specs(name, value)
+        if name in CODE_OPTIONS:
+            value = [as_source(item, len(rewards) + len(functions)) for item in _as_list(value)]
         arguments += [f"--{name}={_as_text(item)}" for item in _as_list(value)]
-    functions = {}
-    for index, item in enumerate(_as_list(reward)):
-        if callable(item):
-            named = item.func if isinstance(item, functools.partial) else item
-            source = f"<python {index}>:{getattr(named, '__name__', type(named).__name__).strip('<>')}"
-            functions[source] = item
-            arguments.append(f"--custom-rm-path={source}")
-        else:
-            arguments.append(
-                f"--custom-rm-path={item}" if set(str(item)) & {":", "."} else f"--rm-type={item}"
-            )
     results: list[Row] = []
-    Host(functions, results).run(arguments)
+    Host(functions, results).run(arguments + rewards)
     return results
 
 

@@ -20,7 +20,7 @@ class Host:
     def __init__(
         self, functions: Mapping[str, Callable[..., Any]] | None = None, results: list[Any] | None = None
     ) -> None:
-        """`functions` are rewards, by source. Results go into `results`, or else to standard output."""
+        """`functions` are the user's, by source. Results go into `results`, or else to standard output."""
         waits = Waits()
         self._functions = functions or {}
         self.console = Console(results)

@@ -1,12 +1,13 @@
 """The keyword arguments of each command. `make docs` writes this file."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 Path = str | os.PathLike[str]
 Rows = Iterable[Mapping[str, Any]]
 Data = Path | Rows | Sequence[Path | Rows]
+Code = Path | Callable[..., Any] | Mapping[str, Callable[..., Any]]
 
 
 class Sft(TypedDict, total=False):
@@ -27,9 +28,9 @@ class Sft(TypedDict, total=False):
     num_train_epochs: float | None
     train_iters: int | None
     system: str | None
-    apply_chat_template: bool | None
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
+    apply_chat_template: bool | None
     model_name: str | Sequence[str] | None
     model_author: str | Sequence[str] | None
     data_encoding: str | None
@@ -113,6 +114,19 @@ class Grpo(TypedDict, total=False):
     rollout_prefill_tokens: int | None
     kv_pool_tokens: int | None
     rollout_num_gpus_per_engine: int | None
+    tools: Code | Sequence[Code] | None
+    function_tool_path: Code | Sequence[Code] | None
+    environment: Code | None
+    gym_env: Code | None
+    agent_command: str | None
+    agent_cwd: Path | None
+    agent_env: str | Sequence[str] | None
+    max_turns: int | None
+    rollout_max_turn_len: int | None
+    max_tool_response_len: int | None
+    tool_timeout: float | None
+    agent_timeout: float | None
+    episode_workers: int | None
     num_rollout: int | None
     global_batch_size: int | None
     shuffle: bool | None
@@ -154,9 +168,9 @@ class Grpo(TypedDict, total=False):
     eval_top_p: float | None
     skip_eval_before_train: bool | None
     system: str | None
-    apply_chat_template: bool | None
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
+    apply_chat_template: bool | None
     model_name: str | Sequence[str] | None
     model_author: str | Sequence[str] | None
     data_encoding: str | None
@@ -239,6 +253,19 @@ class Generate(TypedDict, total=False):
     rollout_prefill_tokens: int | None
     kv_pool_tokens: int | None
     rollout_num_gpus_per_engine: int | None
+    tools: Code | Sequence[Code] | None
+    function_tool_path: Code | Sequence[Code] | None
+    environment: Code | None
+    gym_env: Code | None
+    agent_command: str | None
+    agent_cwd: Path | None
+    agent_env: str | Sequence[str] | None
+    max_turns: int | None
+    rollout_max_turn_len: int | None
+    max_tool_response_len: int | None
+    tool_timeout: float | None
+    agent_timeout: float | None
+    episode_workers: int | None
     output: Path | None
     rm_type: str | Sequence[str] | None
     custom_rm_path: Path | Sequence[Path] | None
@@ -248,15 +275,105 @@ class Generate(TypedDict, total=False):
     reward_timeout: float | None
     reward_workers: int | None
     system: str | None
-    apply_chat_template: bool | None
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
+    apply_chat_template: bool | None
     model_name: str | Sequence[str] | None
     model_author: str | Sequence[str] | None
     data_encoding: str | None
     skip_bad_rows: bool | None
     data_seed: int | None
     rules_version: int | None
+    device: str | None
+    dtype: str | None
+    require_fused_kernels: bool | None
+    disable_kernels: str | Sequence[str] | None
+    threads: int | None
+    nproc_per_node: int | None
+    nnodes: int | None
+    devices_per_node: int | None
+    node_rank: int | None
+    master_addr: str | None
+    master_port: int | None
+    distributed_timeout_minutes: float | None
+    max_restarts: int | None
+    ray_address: str | None
+    fully_async: bool | None
+    tensor_model_parallel_size: int | None
+    pipeline_model_parallel_size: int | None
+    expert_model_parallel_size: int | None
+    decoder_first_pipeline_num_layers: int | None
+    decoder_last_pipeline_num_layers: int | None
+    sequence_parallel: bool | None
+    optimizer_cpu_offload: bool | None
+
+
+class Serve(TypedDict, total=False):
+    config: Path | None
+    host: str | None
+    port: int | None
+    api_key: str | None
+    served_model_name: str | None
+    max_open_requests: int | None
+    max_request_bytes: int | None
+    shutdown_timeout: float | None
+    model: Path | None
+    adapter: Path | None
+    hub: str | None
+    random_init: bool | None
+    seed: int | None
+    max_model_len: int | None
+    rollout_max_running: int | None
+    rollout_prefill_tokens: int | None
+    kv_pool_tokens: int | None
+    rollout_num_gpus_per_engine: int | None
+    system: str | None
+    apply_chat_template_kwargs: dict[str, Any] | str | None
+    enable_thinking: bool | None
+    device: str | None
+    dtype: str | None
+    require_fused_kernels: bool | None
+    disable_kernels: str | Sequence[str] | None
+    threads: int | None
+    nproc_per_node: int | None
+    nnodes: int | None
+    devices_per_node: int | None
+    node_rank: int | None
+    master_addr: str | None
+    master_port: int | None
+    distributed_timeout_minutes: float | None
+    max_restarts: int | None
+    ray_address: str | None
+    fully_async: bool | None
+    tensor_model_parallel_size: int | None
+    pipeline_model_parallel_size: int | None
+    expert_model_parallel_size: int | None
+    decoder_first_pipeline_num_layers: int | None
+    decoder_last_pipeline_num_layers: int | None
+    sequence_parallel: bool | None
+    optimizer_cpu_offload: bool | None
+
+
+class Chat(TypedDict, total=False):
+    config: Path | None
+    temperature: float | None
+    rollout_temperature: float | None
+    top_p: float | None
+    max_tokens: int | None
+    rollout_max_response_len: int | None
+    model: Path | None
+    adapter: Path | None
+    hub: str | None
+    random_init: bool | None
+    seed: int | None
+    max_model_len: int | None
+    rollout_max_running: int | None
+    rollout_prefill_tokens: int | None
+    kv_pool_tokens: int | None
+    rollout_num_gpus_per_engine: int | None
+    system: str | None
+    apply_chat_template_kwargs: dict[str, Any] | str | None
+    enable_thinking: bool | None
     device: str | None
     dtype: str | None
     require_fused_kernels: bool | None
@@ -293,9 +410,9 @@ class Score(TypedDict, total=False):
     temperature: float | None
     rollout_temperature: float | None
     system: str | None
-    apply_chat_template: bool | None
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
+    apply_chat_template: bool | None
     model_name: str | Sequence[str] | None
     model_author: str | Sequence[str] | None
     data_encoding: str | None
@@ -340,9 +457,9 @@ class Inspect(TypedDict, total=False):
     split_turns: bool | None
     json: bool | None
     system: str | None
-    apply_chat_template: bool | None
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
+    apply_chat_template: bool | None
     model_name: str | Sequence[str] | None
     model_author: str | Sequence[str] | None
     data_encoding: str | None

@@ -44,6 +44,8 @@ void write_json(const fs::path& path, const Json& value) {
 
 std::string to_text(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
+std::string as_valid_utf8(std::string_view bytes) { return Json::parse(to_text(bytes)); }
+
 std::string to_plain_text(const Json& value) {
   return value.is_string() ? value.get<std::string>() : to_text(value);
 }

@@ -24,6 +24,8 @@ void write_json(const fs::path& path, const Json& value);
 
 // One line. Broken UTF-8 is replaced rather than thrown at.
 std::string to_text(const Json& value);
+// With U+FFFD for what is not UTF-8.
+std::string as_valid_utf8(std::string_view bytes);
 // A string as itself, anything else as JSON.
 std::string to_plain_text(const Json& value);
 

@@ -27,6 +27,14 @@ class Monitor {
     return use(state_);
   }
 
+  // The same, but after `patience` it goes on, ready or not.
+  auto wait_for(std::chrono::milliseconds patience, const auto& is_ready, const auto& use) {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, patience, [&] { return error_ || is_ready(state_); });
+    if (error_) std::rethrow_exception(error_);
+    return use(state_);
+  }
+
   void fail(const std::exception_ptr& error) {
     update([&](State& /*state*/) {
       if (!error_) error_ = error;

@@ -26,6 +26,17 @@ struct PythonTokenizer final : Tokenizer, PythonObject {
         call<std::pair<TokenIds, decltype(Encoding::offsets)>>("encode", text, add_special_tokens);
     return {std::move(ids), std::move(offsets)};
   }
+  Encoding encode_with_breaks(const std::string& text) const override {
+    auto [ids, offsets] = call<std::pair<TokenIds, decltype(Encoding::offsets)>>("encode_with_breaks", text,
+                                                                                 std::string(kBreak));
+    return {std::move(ids), std::move(offsets)};
+  }
+  std::vector<std::string> token_texts() const override {
+    return call<std::vector<std::string>>("token_texts");
+  }
+  std::map<std::string, TokenId> control_tokens() const override {
+    return call<std::map<std::string, TokenId>>("control_tokens");
+  }
   std::string decode(std::span<const TokenId> ids, bool keep_special_tokens) const override {
     return call<std::string>("decode", TokenIds(ids.begin(), ids.end()), keep_special_tokens);
   }
@@ -66,6 +77,14 @@ struct PythonReward final : RewardFunction, PythonObject {
     return verdicts;
   }
   std::string fingerprint() const override { return call<std::string>("fingerprint"); }
+};
+
+struct PythonMailbox final : Mailbox, PythonObject {
+  using PythonObject::PythonObject;
+
+  Json describe() const override { return call<Json>("describe"); }
+  void send(const Json& messages) override { call("send", messages); }
+  Json receive(double seconds) override { return call<Json>("receive", seconds); }
 };
 
 struct PythonAscendRuntime final : ascend::Runtime, PythonObject {
@@ -115,6 +134,12 @@ struct PythonFiles final : Files, PythonObject {
   }
   std::unique_ptr<RewardFunction> load_reward(const std::string& source, const Json& options) override {
     return wrap<PythonReward>("load_reward", source, options);
+  }
+  std::unique_ptr<Mailbox> load_environment(const Json& options) override {
+    return wrap<PythonMailbox>("load_environment", options);
+  }
+  std::unique_ptr<Mailbox> open_endpoint(const Json& options) override {
+    return wrap<PythonMailbox>("open_endpoint", options);
   }
   Json read_yaml(const fs::path& path) override { return call<Json>("read_yaml", path); }
   std::string to_yaml(const Json& value) override { return call<std::string>("to_yaml", value); }

@@ -70,6 +70,8 @@ constexpr auto kTable = std::to_array<Entry>({
     {Rule::kMeaningless,
      "sglang- vllm- num-data-storage-units use-fault-tolerance log-passrate log-interval logging-steps "
      "use-clearml use-metrics-service tb-project-name tb-experiment-name tensorboard-dir"},
+    // Episodes, which the option that names their code turns on.
+    {Rule::kMeaningless, "use-agentic-rollout use-gym-env"},
     // What follows from the model's family.
     {Rule::kMeaningless,
      "spec swiglu group-query-attention qk-layernorm disable-bias-linear add-qkv-bias normalization "
@@ -111,11 +113,16 @@ constexpr auto kTable = std::to_array<Entry>({
     {Rule::kOnly, "kl-coef", "0", "the KL is a loss and never part of the reward, so use --kl-loss-coef"},
     {Rule::kOnly, "loss-scale", "default",
      R"(every assistant turn is trained, but for one with "loss": false)"},
+    {Rule::kOnly, "multi-turn-scheduler", "gym_scheduler",
+     "only sampled tokens are trained, so write the scheduler as a --gym-env, or use --tools"},
+    {Rule::kOnly, "completion-length-limit-scope", "total", "limit a turn with --rollout-max-turn-len"},
+    {Rule::kOnly, "custom-generate-function-path", "none",
+     "such a function calls its own stack's server, so use --tools, --gym-env or --agent-command"},
     {Rule::kOnly, "fp16", "false", "use --dtype bfloat16"},
 
     {Rule::kCombined,
      "load ref-load use-hf colocate actor-num-nodes actor-num-gpus-per-node num-gpus-per-node use-kl-loss "
-     "max-steps warmup-steps lr-scheduler-type gradient-accumulation-steps"},
+     "max-steps warmup-steps lr-scheduler-type gradient-accumulation-steps external-plugins"},
 });
 
 const Entry* entry_for(const Flag& flag) {
@@ -171,6 +178,7 @@ class Translation {
     combine_folders();
     combine_schedule();
     combine_devices();
+    combine_gym();
     if (const Flag* use_hf = theirs("use-hf")) imply("hub", use_hf->is_on() ? "huggingface" : "modelscope");
     const Flag* balancing = last_named(meaningless_, "moe-router-load-balancing-type");
     if (balancing != nullptr && balancing->value() == "none") ours_.push_back({"moe-aux-loss-coeff", {"0"}});
@@ -279,6 +287,23 @@ class Translation {
       meaningless_.push_back(*samplers);
       std::erase_if(ours_, [](const Flag& flag) { return flag.name == "rollout-num-gpus"; });
     }
+  }
+
+  // ms-swift names an environment that a plugin has registered, or leaves that to each row.
+  void combine_gym() {
+    const Flag* plugins = theirs("external-plugins");
+    if (plugins == nullptr) return;
+    const Flag* named = last_named(ours_, "gym-env");
+    if (plugins->values.size() != 1 ||
+        (named == nullptr && last_named(meaningless_, "multi-turn-scheduler") == nullptr &&
+         last_named(meaningless_, "use-gym-env") == nullptr)) {
+      refuse(
+          "--external_plugins is read only as the one file of a gym environment; name a reward with "
+          "--custom-rm-path FILE.py:NAME");
+    }
+    const std::string name = named == nullptr ? "" : named->value();
+    if (name.find(':') == kNowhere)
+      ours_.push_back({"gym-env", {plugins->value() + (name.empty() ? "" : ":" + name)}});
   }
 
   std::vector<Flag> ours_;

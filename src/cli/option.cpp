@@ -128,7 +128,7 @@ void Option::set(const std::vector<std::string>& texts) {
   if (texts.empty() && !bare_value_) refuse("--{0} needs a value; write --{0} {1}", name(), placeholder());
   if (texts.size() > 1 && !takes_a_list()) {
     refuse(R"(--{} takes one value, and "{}" follows it; quote a value that has spaces)", name(),
-           has_credentials_ ? kHidden : texts[1]);
+           has_credentials_ || is_secret_ ? kHidden : texts[1]);
   }
   std::visit(
       [&]<typename Pointer>(Pointer field) {
@@ -160,6 +160,10 @@ Json Option::value() const {
     for (Json& spec : value) spec = with_absolute_path(spec);  // a string iterates as itself
   }
   if (has_credentials_ && value.is_string()) value = without_credentials(value);
+  if (is_secret_ && value.is_string()) value = "";
+  if (is_secret_ && value.is_array()) {
+    for (Json& item : value) item = item.get<std::string>().substr(0, item.get<std::string>().find('='));
+  }
   return value;
 }
 

@@ -33,6 +33,8 @@ class Option {
   Option& names_a_path() { return with(is_path_, true); }
   // It is a URL, and value() hides them.
   Option& may_hold_credentials() { return with(has_credentials_, true); }
+  // value() hides it or, of a list of NAME=VALUE, gives the names.
+  Option& is_secret() { return with(is_secret_, true); }
   // A resumed run must keep the value.
   Option& fixed_for_a_run() { return with(fixed_, true); }
   // It may differ between the hosts of one job, as a path may.
@@ -79,6 +81,7 @@ class Option {
   bool required_ = false;
   bool is_path_ = false;
   bool has_credentials_ = false;
+  bool is_secret_ = false;
   bool fixed_ = false;
   bool per_host_ = false;
 };

@@ -12,7 +12,7 @@ constexpr std::string_view kSlimeNames =
     "hf-checkpoint ref-load actor-num-nodes actor-num-gpus-per-node num-gpus-per-node colocate sglang- "
     "use-kl-loss kl-coef reward-key balance-data use-dynamic-batch-size megatron-to-hf-mode "
     "max-actor-ckpt-to-keep qkv-format use-fault-tolerance num-data-storage-units log-passrate "
-    "use-metrics-service use-clearml";
+    "use-metrics-service use-clearml use-agentic-rollout";
 constexpr std::string_view kSwiftNames =
     "tuner-type use-hf dataset-num-proc load-from-cache-file load-safetensors attn-impl dataset-shuffle "
     "adapters";

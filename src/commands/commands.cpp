@@ -22,6 +22,8 @@ constexpr auto kCommands = std::to_array<Command>({
     {"sft", run_sft, "Fine-tune on examples, all weights or LoRA"},
     {"grpo", run_grpo, "Improve a model by reinforcement learning from rewards"},
     {"generate", run_generate, "Sample answers to prompts, and grade them"},
+    {"serve", run_serve, "Answer requests of OpenAI's API"},
+    {"chat", run_chat, "Talk to a model in the terminal"},
     {"score", run_score, "Give the log-prob of every token of a data set"},
     {"inspect", run_inspect, "Show each row as it will be trained"},
     {"grade", run_grade, "Score saved responses with a reward"},

@@ -11,6 +11,8 @@ void run_command_line(const Arguments& arguments, Host& host);
 void run_sft(const Arguments& arguments, Host& host);
 void run_grpo(const Arguments& arguments, Host& host);
 void run_generate(const Arguments& arguments, Host& host);
+void run_serve(const Arguments& arguments, Host& host);
+void run_chat(const Arguments& arguments, Host& host);
 void run_score(const Arguments& arguments, Host& host);
 void run_inspect(const Arguments& arguments, Host& host);
 void run_grade(const Arguments& arguments, Host& host);

@@ -5,10 +5,13 @@
 #include "commands/options/shared_options.h"
 #include "commands/row_output.h"
 #include "plan/memory_advice.h"
+#include "report/concerns.h"
 #include "rewards/reward_figures.h"
 #include "run/data_loader.h"
 #include "run/rank.h"
 #include "sampling/colocated_sampler.h"
+#include "sampling/episode_metrics.h"
+#include "sampling/sample_line.h"
 
 namespace onefold {
 namespace {
@@ -53,15 +56,21 @@ void run_generate(const Arguments& arguments, Host& host) {
   const World& world = rank.world();
   check_state_fits({workload, rank.device()});
 
-  const Encoder encoder = source.make_encoder(options.text, options.rollout.longest_prompt(source.spec()));
-  const Rewards rewards = world.leads() ? options.reward.build(rank.line(), host.files) : Rewards();
+  const EpisodeOptions& of_episodes = options.rollout.episodes;
+  const Encoder encoder = source.make_encoder(of_episodes.text_options(options.text),
+                                              options.rollout.longest_text(source.spec()));
+  const EpisodeSetup episodes = of_episodes.setup(encoder, options.model.model,
+                                                  !options.reward.custom.empty(), world.leads(), host.files);
+  Rewards rewards = world.leads() ? options.reward.build(rank.line(), host.files) : Rewards();
+  add_own_reward(episodes, rewards);
   const std::vector<Prompt> prompts = world.from_leader([&] {
-    const PromptRules rules = options.rollout.prompt_rules(source.spec(), options.reward);
+    const PromptRules rules = options.rollout.prompt_rules(source.spec(), options.reward, episodes);
     return DataLoader(source, options.text, encoder, host.files)
         .prompts(options.rollout.prompt_data, RowUse::kAny, rules)
         .all();
   });
-  const RolloutConfig config = options.rollout.config(source.spec(), encoder.stop_tokens());
+  RolloutConfig config = options.rollout.config(source.spec(), encoder.stop_tokens());
+  config.sampling.token_texts = episodes.token_texts();
   const int64_t batch_size = std::min(options.rollout.batch_size, std::ssize(prompts));
   const JobPlan plan = plan_job(
       {workload, options.sizes}, rank.device(),
@@ -73,10 +82,11 @@ void run_generate(const Arguments& arguments, Host& host) {
 
   std::vector<AnswerGroup> groups;
   const int64_t all_answers = std::ssize(prompts) * config.answers;
-  ColocatedSampler sampler(
-      *model, model->mesh(), encoder, rewards, plan.scheduler, [&](int64_t done, int64_t /*of_batch*/) {
-        host.console.progress("sample", (std::ssize(groups) * config.answers) + done, all_answers, "");
-      });
+  ColocatedSampler sampler(*model, model->mesh(), encoder, rewards, episodes, plan.scheduler,
+                           [&](int64_t done, int64_t /*of_batch*/) {
+                             host.console.progress("sample", (std::ssize(groups) * config.answers) + done,
+                                                   all_answers, "");
+                           });
   host.console.progress("sample", 0, all_answers, "");
   const Stopwatch watch;
   const std::vector<Draw> draws = draw_each(prompts, RandomKey(options.model.seed) / "generate");
@@ -89,8 +99,10 @@ void run_generate(const Arguments& arguments, Host& host) {
     tally.add(rollout.tally());
     for (AnswerGroup& group : rollout.groups) {
       for (const Trajectory& trajectory : group) {
-        if (world.leads()) output.write(sample_line(trajectory, prompts[groups.size()]));
-        tokens += trajectory.response_length();
+        if (!world.leads()) continue;
+        for (const Json& saved : saved_lines(trajectory, prompts[groups.size()], /*is_of_a_run=*/false))
+          output.write(saved);
+        trajectory.for_each_branch([&](const Trajectory& branch) { tokens += std::ssize(branch.logprobs); });
       }
       groups.push_back(std::move(group));
     }
@@ -98,8 +110,19 @@ void run_generate(const Arguments& arguments, Host& host) {
   note("sampled {} tokens in {:.1f} s: {:.1f} tokens/s", tokens, watch.seconds(),
        ratio(tokens, watch.seconds()));
 
-  if (rewards.empty()) return;
+  if (const Json figures = episode_metrics(groups); !figures.empty()) {
+    note(
+        "per episode: {:.2f} turns, {:.2f} tool calls, {:.2f} tool errors, {:.2f} forks; {:.0f}% hit a limit",
+        number_of(figures, "rollout/turns"), number_of(figures, "rollout/tool_calls"),
+        number_of(figures, "rollout/tool_errors"), number_of(figures, "rollout/forks"),
+        100 * number_of(figures, "rollout/limit_ratio"));
+  }
+  if (!world.leads()) return;
+  // An agent need not give a reward.
+  const bool may_lack_rewards = options.reward.is_empty() && of_episodes.kind() == EpisodeKind::kAgent;
+  if (may_lack_rewards && tally.all_failed() && !tally.has_failed_episodes()) return;
   tally.report_failures();
+  if (rewards.empty()) return;
   // Standard output stays valid JSON Lines where the samples went there.
   const std::string summary = RewardFigures(groups, rewards.names()).text();
   if (options.output.empty()) {

@@ -46,6 +46,7 @@ Json sample_of(const Json& row, int64_t index, const std::string& label_key, boo
               {"prompt_ids", Json::array()},
               {"finish_reason", "stop"}};
   sample.update(row);
+  sample.erase(kPickledEnvironment);
   sample.update({{"response", to_plain_text(field(row, "response"))},
                  {"label", label},
                  {"row", member(row, "row").is_object() ? row["row"] : columns}});

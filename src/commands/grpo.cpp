@@ -30,7 +30,7 @@ class GrpoRank {
     const Roles roles = request_.roles();
     if (!plan.engines) {
       ColocatedSampler sampler(
-          run.model(), {job(), roles.sampler}, encoder_, rewards_, plan.scheduler,
+          run.model(), {job(), roles.sampler}, encoder_, rewards_, episodes_, plan.scheduler,
           [&](int64_t done, int64_t all) {
             host_.console.activity(done < all ? formatted("sampling {}/{}", done, all) : "");
           });
@@ -39,16 +39,15 @@ class GrpoRank {
     job().from_leader([&] { return plan.scheduler; });
     report_engines(*plan.engines);
     Publisher publisher(job(), roles, run.model(), probe());
-    // At staleness 0 a round is dealt out at once, so that timing does not decide which answers share a
-    // batch.
-    const int64_t room =
-        options_.rounds_ahead() == 0
-            ? std::numeric_limits<int64_t>::max()
-            : plan.scheduler.running_sequences * (roles.sampler.engine_ranks() / roles.sampler.tensor);
+    // At staleness 0 a round of answers is dealt out at once. Episodes would push each other out of the
+    // cache.
+    const bool deals_at_once = options_.rounds_ahead() == 0 && !config_.collection.rollout.is_multi_turn;
+    const auto room = deals_at_once ? std::nullopt : std::optional(plan.scheduler.running_sequences);
     const SampleQueue::Limits limits{room, std::min(options_.reward.workers, kMostGroupsInReward)};
     RemoteSampler sampler(
         folder_.world(), publisher,
-        job().leads() ? std::make_unique<SampleQueue>(job(), roles, limits, encoder_, rewards_) : nullptr);
+        job().leads() ? std::make_unique<SampleQueue>(job(), roles, limits, encoder_, rewards_, episodes_)
+                      : nullptr);
     return train_with(run, sampler);
   }
 
@@ -69,10 +68,26 @@ class GrpoRank {
   const World& job() const { return rank_.world(); }
 
   Records<Prompt> read(const std::vector<std::string>& specs, RowUse use, const World& world) const {
-    PromptRules rules = options_.rollout.prompt_rules(source_.spec(), options_.reward);
+    PromptRules rules = options_.rollout.prompt_rules(source_.spec(), options_.reward, episodes_);
     rules.refuses_weights = !rules.passes_on_columns;
     return DataLoader(source_, options_.training.text, encoder_, host_.files, world)
         .prompts(specs, use, rules);
+  }
+
+  Rewards build_rewards() const {
+    Rewards rewards = options_.reward.build(rank_.line(), host_.files);
+    add_own_reward(episodes_, rewards);
+    if (rewards.empty())
+      refuse(
+          "GRPO needs a reward; give the environment a get_reward(), or pass --rm-type or --custom-rm-path");
+    return rewards;
+  }
+
+  RlConfig loop_config() const {
+    RlConfig config = options_.loop_config(source_.spec(), encoder_.stop_tokens(), std::ssize(prompts_),
+                                           request_.workload.layout);
+    config.collection.rollout.sampling.token_texts = episodes_.token_texts();
+    return config;
   }
 
   DataFacts facts() const {
@@ -83,7 +98,7 @@ class GrpoRank {
       longest = std::max(longest, std::ssize(prompt.tokens));
     });
     DataFacts facts = options_.facts(source_.spec(), longest, evaluation_.longest_prompt());
-    facts.shortest_prompt = shortest;
+    if (!facts.shortest_prompt) facts.shortest_prompt = shortest;
     return facts;
   }
 
@@ -117,7 +132,10 @@ class GrpoRank {
     Json inputs = Json::object();
     const Json sources = rewards_.fingerprints();
     for (const auto& [name, fingerprint] : sources.items()) inputs["the reward " + name] = fingerprint;
-    if (!options_.reward.custom.empty()) inputs["a column of the prompts"] = columns_fingerprint(prompts_);
+    if (episodes_.environment)
+      inputs["the tools or the environment"] = episodes_.environment->describe()["fingerprint"];
+    if (!options_.reward.custom.empty() || options_.rollout.episodes.makes_prompts())
+      inputs["a column of the prompts"] = columns_fingerprint(prompts_);
     return inputs;
   }
 
@@ -138,12 +156,13 @@ class GrpoRank {
   ModelSource& source_;
   const Rank& rank_;
   Host& host_;
-  Encoder encoder_ =
-      source_.make_encoder(options_.training.text, options_.rollout.longest_prompt(source_.spec()));
-  Rewards rewards_ = job().leads() ? options_.reward.build(rank_.line(), host_.files) : Rewards();
+  Encoder encoder_ = source_.make_encoder(options_.rollout.episodes.text_options(options_.training.text),
+                                          options_.rollout.longest_text(source_.spec()));
+  EpisodeSetup episodes_ = options_.rollout.episodes.setup(
+      encoder_, options_.training.model.model, !options_.reward.custom.empty(), job().leads(), host_.files);
+  Rewards rewards_ = job().leads() ? build_rewards() : Rewards();
   Records<Prompt> prompts_ = read(options_.rollout.prompt_data, RowUse::kTraining, job());
-  RlConfig config_ = options_.loop_config(source_.spec(), encoder_.stop_tokens(), std::ssize(prompts_),
-                                          request_.workload.layout);
+  RlConfig config_ = loop_config();
   Evaluation evaluation_{
       options_.evaluation,
       config_.collection.rollout,
@@ -160,7 +179,8 @@ void run_grpo(const Arguments& arguments, Host& host) {
       {"grpo", "--model runs/sft/final --prompt-data prompts.jsonl --rm-type math --output-dir runs/grpo"},
       arguments, host.files);
   RunFolder folder(options.training.output, host);
-  if (options.reward.is_empty()) refuse("GRPO needs a reward; pass --rm-type or --custom-rm-path");
+  if (options.reward.is_empty() && !options.rollout.episodes.makes_prompts())
+    refuse("GRPO needs a reward; pass --rm-type or --custom-rm-path");
   options.check();
   ModelSource source(options.training.model, host.files);
   const Ranks ranks = options.async.count_ranks(options.training.device, host.cluster);

@@ -262,14 +262,15 @@ void plan_grpo(const Arguments& arguments, Host& host) {
                                   job.rollout.longest_prompt(source.spec()));
   const JobRequest request = job.request(line, source, ranks);
   const DataFacts data = job.facts(source.spec(), prompt, prompt);
-  const RoundShape round{.samples = job.samples_per_round(),
-                         .prompt = prompt,
-                         .longest_answer = data.longest_sample - prompt,
-                         .steps = job.samples_per_round() / job.samples_per_step(),
-                         .chunks = job.chunks(source.spec()),
-                         .rounds_ahead = job.rounds_ahead(),
-                         .scores_reference = job.loss.kl_coefficient != 0,
-                         .replays_routes = job.replays_routes};
+  const RoundShape round{
+      .samples = job.samples_per_round(),
+      .prompt = prompt,
+      .longest_answer = std::min(data.longest_sample - prompt, job.rollout.max_response_length),
+      .steps = job.samples_per_round() / job.samples_per_step(),
+      .chunks = job.chunks(source.spec()),
+      .rounds_ahead = job.rounds_ahead(),
+      .scores_reference = job.loss.kl_coefficient != 0,
+      .replays_routes = job.replays_routes};
   show_plan(
       request, ranks, data, round, [](const Layout& /*layout*/) { return true; }, options, host.console);
 }

@@ -7,9 +7,6 @@
 namespace onefold {
 namespace {
 
-// A private-use character. It breaks up any marker that a message quotes, and is removed after the search.
-constexpr std::string_view kBreak = "\xF4\x8F\xBF\xBD";
-
 std::string_view common_prefix(std::string_view left, std::string_view right) {
   return left.substr(0, std::ranges::mismatch(left, right).in1 - left.begin());
 }
@@ -19,6 +16,8 @@ std::string_view after(std::string_view text, std::string_view needle) {
   return at == kNowhere ? "" : text.substr(at + needle.size());
 }
 
+}  // namespace
+
 void break_markers(Json& value, const std::vector<std::string>& markers) {
   if (value.is_structured()) {
     for (const auto& item : value.items()) {
@@ -27,6 +26,7 @@ void break_markers(Json& value, const std::vector<std::string>& markers) {
   } else if (value.is_string()) {
     for (const std::string& marker : markers) {
       const std::string core(trimmed(marker));
+      if (value.get_ref<const std::string&>().find(core) == kNowhere) continue;
       size_t second_character = 1;
       while (second_character < core.size() && is_continuation_byte(core[second_character]))
         ++second_character;
@@ -35,7 +35,6 @@ void break_markers(Json& value, const std::vector<std::string>& markers) {
   }
 }
 
-// Just past the first of `markers` in the text.
 size_t end_of_first(std::string_view text, const std::vector<std::string>& markers) {
   size_t end = kNowhere;
   for (const std::string& marker : markers) {
@@ -44,8 +43,6 @@ size_t end_of_first(std::string_view text, const std::vector<std::string>& marke
   }
   return end;
 }
-
-}  // namespace
 
 ChatTemplate::ChatTemplate(const Tokenizer& tokenizer, Json variables, const TokenIds& end_tokens)
     : tokenizer_(tokenizer),

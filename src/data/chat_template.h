@@ -25,6 +25,7 @@ class ChatTemplate {
 
   RenderedChat render(const Conversation& conversation) const;
   std::string render_prompt(const Conversation& conversation) const;
+  std::string render_text(const Json& messages, const Json& row_variables, bool add_generation_prompt) const;
 
   std::optional<TokenId> turn_end_token() const { return turn_end_token_; }
 
@@ -37,7 +38,6 @@ class ChatTemplate {
   };
 
   Markers learn_markers(const Json& row_variables) const;
-  std::string render_text(const Json& messages, const Json& row_variables, bool add_generation_prompt) const;
 
   const Tokenizer& tokenizer_;
   Json variables_;
@@ -46,5 +46,10 @@ class ChatTemplate {
   Markers markers_;
   std::optional<TokenId> turn_end_token_;
 };
+
+// Puts kBreak into each marker that any text within `value` holds.
+void break_markers(Json& value, const std::vector<std::string>& markers);
+// Just past the first of `markers` in the text.
+size_t end_of_first(std::string_view text, const std::vector<std::string>& markers);
 
 }  // namespace onefold

@@ -88,7 +88,16 @@ void Encoder::size_up(std::string_view text) const {
 
 Encoding Encoder::encode(const std::string& text, bool add_special_tokens) const {
   size_up(text);
-  Encoding encoding = tokenizer().encode(text, add_special_tokens);
+  return within_vocabulary(tokenizer().encode(text, add_special_tokens));
+}
+
+TokenIds Encoder::rendered(const std::string& text) const {
+  if (text.find(kBreak) == kNowhere) return encode(text, /*add_special_tokens=*/false).ids;
+  size_up(text);
+  return within_vocabulary(tokenizer().encode_with_breaks(text)).ids;
+}
+
+Encoding Encoder::within_vocabulary(Encoding encoding) const {
   for (const TokenId id : encoding.ids) {
     if (id >= config_.vocabulary) {
       refuse(

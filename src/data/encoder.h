@@ -53,6 +53,10 @@ class Encoder {
   Example conversation(Conversation conversation) const;
   Example text(const std::string& text) const;
   TokenIds prompt(Conversation conversation) const;
+  // With no template, and with the tokenizer's start token.
+  Encoding encode_plain(const std::string& text) const;
+  // What a template has printed, from messages that may have been through break_markers().
+  TokenIds rendered(const std::string& text) const;
   TokenIds ready_ids(const Json& ids, const std::string& key) const;
 
   std::string decode(std::span<const TokenId> ids, bool keep_special_tokens) const;
@@ -61,9 +65,13 @@ class Encoder {
   // Changes with anything that could change a token.
   Json identity() const;
 
- private:
   const Tokenizer& tokenizer() const;
-  Encoding encode_plain(const std::string& text) const;
+  // Null if none is in use.
+  const ChatTemplate* chat_template() const { return chat_ ? &*chat_ : nullptr; }
+  const std::string& default_system() const { return config_.system; }
+
+ private:
+  Encoding within_vocabulary(Encoding encoding) const;
   Example plain_exchange(const Conversation& conversation) const;
   Example with_end_token(Example example) const;
   Encoding encode(const std::string& text, bool add_special_tokens) const;

@@ -18,7 +18,7 @@ std::string detect_key(const Json& row, std::span<const char* const> candidates)
 Prompt encode_prompt(Fields& row, Json label, const Encoder& encoder, const PromptRules& rules) {
   const std::string key = rules.input_key.empty() ? detect_key(row.row(), kPromptKeys) : rules.input_key;
   const Json& input = row.read(key);
-  if (input.is_null()) {
+  if (input.is_null() && rules.needs_prompt) {
     refuse(R"(the row has no "{}", only {}; name the prompt's key with --input-key)",
            key.empty() ? "prompt" : key, key_list(row.row()));
   }
@@ -26,14 +26,20 @@ Prompt encode_prompt(Fields& row, Json label, const Encoder& encoder, const Prom
   if (input.is_array() && !input.empty() && input[0].is_number()) {
     prompt.tokens = unpadded_range(row, key).of(encoder.ready_ids(input, key));
     prompt.content = encoder.decode(prompt.tokens, /*keep_special_tokens=*/false);
+    if (rules.opens_episodes) {
+      prompt.messages = Json::array({{{"role", "user"}, {"content", prompt.content}}});
+      prompt.template_variables = Json::object();
+    }
     return prompt;
   }
 
   Conversation conversation(row);
-  // A key that the user has named holds the whole prompt.
-  if (rules.input_key.empty() || key == "instruction") {
+  if (input.is_null()) {
+    conversation.add_text("user", "");
+  } else if (rules.input_key.empty() || key == "instruction") {
     conversation.add_question(row, key);
   } else {
+    // A key that the user has named holds the whole prompt.
     conversation.add(input, key, "user");
   }
   // A row that was written for SFT ends with its answer.
@@ -43,6 +49,12 @@ Prompt encode_prompt(Fields& row, Json label, const Encoder& encoder, const Prom
     conversation.keep_first(last);
   }
   prompt.content = input.is_array() ? conversation.messages : conversation.messages.back()["content"];
+  if (rules.opens_episodes) {
+    if (!rules.tools.empty()) conversation.template_variables["tools"] = rules.tools;
+    conversation.add_default_system(encoder.default_system());
+    prompt.messages = conversation.messages;
+    prompt.template_variables = conversation.template_variables;
+  }
   prompt.tokens = encoder.prompt(std::move(conversation));
   return prompt;
 }

@@ -7,7 +7,8 @@ namespace onefold {
 
 struct Prompt {
   static auto fields(auto& self) {
-    return std::tie(self.index, self.tokens, self.content, self.label, self.row);
+    return std::tie(self.index, self.tokens, self.content, self.label, self.row, self.messages,
+                    self.template_variables);
   }
 
   int64_t index = 0;  // its row in the data
@@ -15,6 +16,9 @@ struct Prompt {
   Json content;  // the text or the messages, before any template
   Json label;    // null if it has none
   Json row;      // for users' reward functions
+  // For episodes: what the template was given.
+  Json messages;
+  Json template_variables;
 };
 
 struct PromptRules {
@@ -24,6 +28,9 @@ struct PromptRules {
   int64_t max_length = 0;
   bool refuses_weights = false;
   bool passes_on_columns = false;  // to a reward of the user's
+  bool opens_episodes = false;
+  bool needs_prompt = true;  // an environment or an agent may bring its own
+  Json tools;                // their schemas, in place of the row's
 };
 
 // `text` is the row as far as it makes the prompt. One that is too long to be tokenised gets no tokens.

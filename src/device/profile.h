@@ -6,7 +6,7 @@
 
 namespace onefold {
 
-// For estimates of time. Rates are per second, and of one device; all but a CPU's are from data sheets.
+// For estimates of time. Rates are per second, and of one device; all but a CPU's are assumed.
 struct DeviceRates {
   double flops = 0;           // in one large product
   double bandwidth = 0;       // bytes read and written

@@ -5,11 +5,12 @@
 #include "base/interface.h"
 #include "data/data_file.h"
 #include "data/tokenizer.h"
+#include "host/mailbox.h"
 #include "rewards/reward_function.h"
 
 namespace onefold {
 
-// Opens what the user names: hub repositories, data, tokenizers, rewards and configs.
+// Opens what the user names: hub repositories, data, tokenizers, rewards, environments and configs.
 class Files : public Interface {
  public:
   // The local folder of a model on a hub, and the files of a data set's training rows. `hub` is --hub.
@@ -23,6 +24,10 @@ class Files : public Interface {
   virtual std::unique_ptr<Tokenizer> load_tokenizer(const fs::path& folder, bool applies_config) = 0;
   // `source` is FILE.py:FUNCTION, MODULE:FUNCTION, "remote_rm" or "math_verify"; `options` are the command's.
   virtual std::unique_ptr<RewardFunction> load_reward(const std::string& source, const Json& options) = 0;
+  // The tools, environment or agent that EpisodeOptions name.
+  virtual std::unique_ptr<Mailbox> load_environment(const Json& options) = 0;
+  // An HTTP server or, without a "host", a conversation in the terminal.
+  virtual std::unique_ptr<Mailbox> open_endpoint(const Json& options) = 0;
   virtual Json read_yaml(const fs::path& path) = 0;
   virtual std::string to_yaml(const Json& value) = 0;
   // The scalars of the TensorBoard files at or under a path: {tag: [[step, value, wall time], ...]}.

@@ -41,7 +41,10 @@ SchedulerLimits plan_sampling(const DataFacts& data, MemoryPlan& memory, Sizes& 
   Workload::Sampling sampling = memory.workload().sampling.value_or(Workload::Sampling{});
   const int64_t groups = ceil_div(data.prompts_at_once, sampling.layout.data());
   const int64_t longest = sampling.longest_sequence = answers.longest_sequence(data.longest_prompt);
-  sampling.prefill_tokens = std::min(sizes.prefill_tokens, groups * data.longest_prompt);
+  sampling.caches_prefixes = answers.is_multi_turn;
+  sampling.prefill_tokens =
+      std::min(sizes.prefill_tokens,
+               groups * (answers.is_multi_turn ? answers.answers * longest : data.longest_prompt));
   sampling.is_sized_by_hand = sizes.running_sequences || sizes.pool_tokens;
   sampling.sequences = kUsualRunning;
   const int64_t running =
@@ -57,7 +60,7 @@ SchedulerLimits plan_sampling(const DataFacts& data, MemoryPlan& memory, Sizes& 
   }
   sizes.running_sequences = running;
   sizes.pool_tokens = pool_tokens;
-  if (longest < data.longest_prompt + answers.max_new_tokens)
+  if (longest < answers.longest_opening(data.longest_prompt) + answers.max_new_tokens)
     note("context  {} tokens; an answer that reaches it is cut off there", answers.context);
 
   const int64_t block_tokens = memory.device().kv_block_tokens;

@@ -191,13 +191,17 @@ Purposes MemoryPlan::sampling(const Workload::Sampling& sampling) const {
   const Footprint own = footprint(sampling.layout);
 
   // A layer's pages are gathered for a prefill and, without a paged kernel, a prompt's once for each answer.
-  const int64_t gathered = device_.decodes_in_place ? 0 : sampling.answers_per_prompt;
+  // The turns of episodes come with long pasts, which may fill the pool.
+  const int64_t of_prefill = sampling.caches_prefixes ? 1 : 0;
+  const int64_t gathered = device_.decodes_in_place ? of_prefill : sampling.answers_per_prompt;
   const int64_t attention_layers = std::max<int64_t>(1, spec.layers_with(Mixer::kAttention));
   const int64_t pool = sampling.pool_tokens * own.kv_bytes_per_token();
   const int64_t spare_blocks =
       KvCache::spare_blocks(device_.kv_block_tokens) * device_.kv_block_tokens * own.kv_bytes_per_token();
   // A prefill, or a step without its kernel, holds three copies of one layer's states.
-  const int64_t states = (sampling.sequences + KvCache::kSpareSlots) * own.state_bytes_per_sequence();
+  const SchedulerLimits limits{.running_sequences = sampling.sequences,
+                               .caches_prefixes = sampling.caches_prefixes};
+  const int64_t states = (limits.state_slots() + KvCache::kSpareSlots) * own.state_bytes_per_sequence();
   return {
       {"resharded weights", copy_bytes(sampling.layout)},
       {"KV pool", pool + spare_blocks + (pool / attention_layers * gathered)},
@@ -255,7 +259,7 @@ int64_t MemoryPlan::fitting_sequences(const Workload::Sampling& sampling) const 
   if (state == 0) return sampling.sequences;
   const int64_t room =
       spare_for_sampling({.layout = sampling.layout, .prefill_tokens = sampling.prefill_tokens});
-  return std::clamp<int64_t>(room / 2 / state, 1, sampling.sequences);
+  return std::clamp<int64_t>(room / (sampling.caches_prefixes ? 3 : 2) / state, 1, sampling.sequences);
 }
 
 int64_t MemoryPlan::fitting_pool_tokens(Workload::Sampling sampling) const {

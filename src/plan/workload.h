@@ -16,6 +16,7 @@ struct Workload {
     int64_t pool_tokens = 0;
     int64_t longest_sequence = 0;
     bool is_sized_by_hand = false;
+    bool caches_prefixes = false;
   };
 
   ModelSpec spec;

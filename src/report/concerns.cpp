@@ -36,6 +36,7 @@ std::vector<Concern> Concerns::add(const Json& metrics, bool is_last) {
   if (metrics.contains("rollout/round")) add_to_rounds(metrics);
   if (rounds_.size() == kRoundsJudged || (is_last && !rounds_.empty())) {
     judge_answers();
+    judge_episodes();
     judge_policy();
     if (metrics.contains("sync/version")) judge_balance();
   }
@@ -92,11 +93,42 @@ void Concerns::judge_answers() {
         R"(reward reads, such as \boxed{{}} or an "Answer:" line)",
         100 * unanswered);
   });
-  const double failures = mean_of("rollout/reward_failures");
+  const double failures = mean_of("rollout/reward_failures") - mean_of("rollout/episode_failures");
   set("Rewards fail", failures >= 1, [&] {
     return formatted(
         "the reward fails for {:.3g} samples per round, which are not trained on; logs/ has the reasons",
         failures);
+  });
+}
+
+void Concerns::judge_episodes() {
+  constexpr double kNotable = 0.1;
+  const double forks = mean_of("rollout/forks");
+  set("Episodes fork", forks > 0, [&] {
+    return formatted(
+        "episodes fork {:.3g} times each, so their pasts are computed again; unless the agent means to "
+        "branch, "
+        "have it send each reply back unchanged, with the same tools",
+        forks);
+  });
+  const double errors = ratio(mean_of("rollout/tool_errors"), mean_of("rollout/tool_calls"));
+  set("Tools give errors", errors > kNotable, [&] {
+    return formatted(
+        "{:.0f}% of the tool calls give an error; look at rollouts/ to see whether the model or the tool is "
+        "at fault",
+        100 * errors);
+  });
+  const double limited = mean_of("rollout/limit_ratio");
+  set("Episodes hit a limit", !ignores_ends_ && limited > kNotable, [&] {
+    return formatted(
+        "{:.0f}% of the episodes end at a limit; raise --max-turns, --rollout-max-response-len or "
+        "--rollout-max-turn-len",
+        100 * limited);
+  });
+  const double failures = mean_of("rollout/episode_failures");
+  set("Episodes fail", failures > 0, [&] {
+    return formatted("{:.3g} episodes per round fail, and are not trained on; logs/ has the reasons",
+                     failures);
   });
 }
 

@@ -36,6 +36,7 @@ class Concerns {
   void add_to_rounds(const Json& metrics);
   double mean_of(const std::string& name) const;
   void judge_answers();
+  void judge_episodes();
   void judge_policy();
   void judge_balance();
   void judge_health(const Json& metrics, bool is_last);

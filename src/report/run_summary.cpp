@@ -79,7 +79,8 @@ Json best_and_worst(const fs::path& folder, int64_t round) {
   for_each_line(folder / "rollouts" / formatted("round-{:06}.jsonl", round), [&](const Json& line) {
     if (!member(line, "reward").is_number()) return;
     Json sample;
-    for (const char* key : {"prompt", "response", "label", "reward", "finish_reason"})
+    for (const char* key :
+         {"prompt", "response", "label", "reward", "finish_reason", "spans", "turns", "limit"})
       sample[key] = member(line, key);
     // A group's best answers are often the same.
     if (seen.insert(to_text(sample)).second) samples.push_back(std::move(sample));

@@ -7,6 +7,9 @@
 
 namespace onefold {
 
+// In a sample: its environment as the episode left it. A file is never trusted with that key.
+constexpr const char* kPickledEnvironment = "pickled_environment";
+
 // What one function says of one sample.
 struct Verdict {
   std::optional<double> reward;  // none, and no failure: the function does not apply to this sample

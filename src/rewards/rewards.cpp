@@ -20,7 +20,29 @@ void add_verdict(Rewarded& result, const std::string& name, double weight, const
   }
 }
 
+class EpisodesOwnReward final : public RewardFunction {
+ public:
+  explicit EpisodesOwnReward(std::string fingerprint) : fingerprint_(std::move(fingerprint)) {}
+
+  std::vector<Verdict> score(const Json& samples) override {
+    std::vector<Verdict> verdicts(samples.size());
+    for (size_t i = 0; i < samples.size(); ++i) {
+      if (const Json& given = member(samples[i], "episode_reward"); given.is_number())
+        verdicts[i].reward = given.get<double>();
+    }
+    return verdicts;
+  }
+  std::string fingerprint() const override { return fingerprint_; }
+
+ private:
+  std::string fingerprint_;
+};
+
 }  // namespace
+
+void Rewards::add_episodes_own(const std::string& name, const std::string& fingerprint) {
+  add(name, 1, std::make_unique<EpisodesOwnReward>(fingerprint));
+}
 
 void Rewards::add(const std::string& name, double weight, std::unique_ptr<RewardFunction> function) {
   const bool taken = function && std::ranges::find(entries_, name, &Entry::name) != entries_.end();
@@ -95,17 +117,31 @@ void RewardTally::add(const RewardTally& other) {
   unanswered_ += other.unanswered_;
   timeouts_ += other.timeouts_;
   failures_ += other.failures_;
+  if (failed_episodes_ == 0) first_failed_episode_ = other.first_failed_episode_;
+  failed_episodes_ += other.failed_episodes_;
+}
+
+void RewardTally::add_failed_episode(const std::string& reason) {
+  ++samples_;
+  if (failed_episodes_++ == 0) first_failed_episode_ = reason;
 }
 
 void RewardTally::report_failures(bool forgives_all) const {
   if (timeouts_ > 0)
     warn("Math-Verify ran out of time on {} of {} answers, which count as wrong", timeouts_, samples_);
+  if (failed_episodes_ > 0) {
+    if (failed_episodes_ == samples_ && !forgives_all)
+      throw RewardFailure(formatted("every one of {} failed; the first: {}", counted(samples_, "episode"),
+                                    first_failed_episode_));
+    warn("{} of {} episodes failed, and have no reward; the first: {}", failed_episodes_, samples_,
+         first_failed_episode_);
+  }
   if (failures_ == 0) return;
   if (all_failed() && !forgives_all) {
     throw RewardFailure(
         formatted("the reward failed on every one of {}, first in {}; fix the function, or raise "
                   "--reward-timeout if it is slow",
-                  counted(samples_, "sample"), first_failure_));
+                  counted(failures_, "sample"), first_failure_));
   }
   warn("the reward failed on {} of {} samples, first in {}", failures_, samples_, first_failure_);
 }

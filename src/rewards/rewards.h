@@ -25,6 +25,9 @@ class Rewards {
   // With no function, `name` is a built-in reward.
   void add(const std::string& name, double weight, std::unique_ptr<RewardFunction> function);
 
+  // What an environment or an agent has given its episode, with a weight of 1.
+  void add_episodes_own(const std::string& name, const std::string& fingerprint);
+
   // Needed with any built-in reward.
   void set_math_library(std::unique_ptr<RewardFunction> library) {
     verifier_ = std::make_unique<MathVerifier>(std::move(library));
@@ -62,15 +65,18 @@ class RewardTally {
  public:
   void add(const Rewarded& result);
   void add(const RewardTally& other);
+  void add_failed_episode(const std::string& reason);
 
   double unanswered_share() const { return ratio(unanswered_, samples_); }
   int64_t timeouts() const { return timeouts_; }
   // Warns of time-outs and of failed samples. If there are no others it throws RewardFailure, unless that is
   // forgiven.
   void report_failures(bool forgives_all = false) const;
-  bool all_failed() const { return failures_ == samples_; }
+  bool has_failed_episodes() const { return failed_episodes_ > 0; }
+  bool all_failed() const { return failures_ + failed_episodes_ == samples_; }
   static auto fields(auto& self) {
-    return std::tie(self.samples_, self.unanswered_, self.timeouts_, self.failures_, self.first_failure_);
+    return std::tie(self.samples_, self.unanswered_, self.timeouts_, self.failures_, self.first_failure_,
+                    self.failed_episodes_, self.first_failed_episode_);
   }
 
  private:
@@ -79,6 +85,8 @@ class RewardTally {
   int64_t timeouts_ = 0;
   int64_t failures_ = 0;
   std::string first_failure_;
+  int64_t failed_episodes_ = 0;
+  std::string first_failed_episode_;
 };
 
 }  // namespace onefold

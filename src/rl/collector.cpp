@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "rl/advantages.h"
+#include "sampling/episode_metrics.h"
 
 namespace onefold {
 
@@ -101,13 +102,15 @@ Json Collector::metrics_of(const std::vector<AnswerGroup>& groups) const {
       if (trajectory.raw_reward) means["raw_reward"].add(*trajectory.raw_reward);
       for (const auto& [name, reward] : trajectory.rewards_by_name) means["reward/" + name].add(reward);
       failures += trajectory.raw_reward ? 0 : 1;
-      staleness = std::max(staleness, round_.number - 1 - trajectory.versions.front());
+      staleness =
+          std::max(staleness, round_.number - 1 - trajectory.oldest_version().value_or(round_.number));
     }
   }
   Json metrics{{"rollout/round", round_.number},
                {"rollout/reward_failures", failures},
                {"rollout/staleness_max", staleness}};
   for (const auto& [name, mean] : means) metrics["rollout/" + name] = mean.value();
+  metrics.update(episode_metrics(groups));
   metrics["rollout/no_answer_ratio"] = round_.tally.unanswered_share();
   metrics["rollout/comparison_timeouts"] = round_.tally.timeouts();
   if (config_.dynamic_tries > 0) {

@@ -47,11 +47,14 @@ PolicyObjective::PolicyObjective(std::span<const Experience> step, const PolicyL
   std::vector<int64_t> samples;
   std::vector<float> lengths;
   std::vector<float> advantages;
+  std::vector<float> episode_lengths;
   for (const Experience& experience : step) {
     const size_t length = experience.trajectory.logprobs.size();
     samples.insert(samples.end(), length, std::ssize(lengths));
     advantages.insert(advantages.end(), length, static_cast<float>(experience.trajectory.advantage));
     lengths.push_back(static_cast<float>(length));
+    episode_lengths.insert(episode_lengths.end(), length,
+                           static_cast<float>(length + experience.other_branches_targets));
   }
   const at::Device device = backend().device();
   lengths_ = to_tensor(lengths, device);
@@ -59,7 +62,7 @@ PolicyObjective::PolicyObjective(std::span<const Experience> step, const PolicyL
   advantages_ = to_tensor(advantages, device);
   weights_ = config.per_token_loss
                  ? advantages_.new_full(advantages_.sizes(), ratio(1, divisor.value_or(std::ssize(samples))))
-                 : (lengths_.index_select(0, samples_) * divisor.value_or(std::ssize(step))).reciprocal();
+                 : (to_tensor(episode_lengths, device) * divisor.value_or(std::ssize(step))).reciprocal();
 }
 
 Tensor PolicyObjective::mean_by_sample(const Tensor& values, const Tensor& samples) const {

@@ -22,15 +22,16 @@ struct PolicyLossConfig {
   bool per_token_loss = false;
 };
 
-// A trajectory, with what the trainer measured on it before the round's first update.
+// A trajectory or one branch of it, with what the trainer measured on it before the round's first update.
 struct Experience {
   static auto fields(auto& self) {
-    return std::tie(self.trajectory, self.old_logprobs, self.reference_logprobs);
+    return std::tie(self.trajectory, self.old_logprobs, self.reference_logprobs, self.other_branches_targets);
   }
 
   Trajectory trajectory;
   std::vector<float> old_logprobs;        // none in the round's first step, whose own log-probs serve
   std::vector<float> reference_logprobs;  // none without a KL term
+  int64_t other_branches_targets = 0;     // a mean over its episode divides by these too
 };
 
 // The GRPO and GSPO loss of one replica's samples. docs/grpo.md gives the formulas.

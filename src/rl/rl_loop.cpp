@@ -2,6 +2,7 @@
 
 #include "rl/advantages.h"
 #include "rl/round_tensors.h"
+#include "sampling/sample_line.h"
 
 namespace onefold {
 
@@ -74,9 +75,9 @@ void RlLoop::keep_round(std::unique_ptr<Round> round, std::vector<AnswerGroup> g
   std::string lines;
   for (const AnswerGroup& group : groups) {
     for (const Trajectory& trajectory : group) {
-      Json line = sample_line_with_row(trajectory, collector_.prompt_of(trajectory.group));
-      line.update({{"advantage", trajectory.advantage}, {"versions", trajectory.versions}});
-      lines += to_text(line) + "\n";
+      for (const Json& line :
+           saved_lines(trajectory, collector_.prompt_of(trajectory.group), /*is_of_a_run=*/true))
+        lines += to_text(line) + "\n";
     }
   }
   parts_.run.folder().write_rollouts(version_ + 1, lines);

@@ -13,6 +13,21 @@ Sample sample_of(const Trajectory& trajectory) {
           .identity = (RandomKey(trajectory.group) / trajectory.sample).bits32()};
 }
 
+Trajectory for_training(const Trajectory& whole, bool with_routes) {
+  return {.group = whole.group,
+          .sample = whole.sample,
+          .tokens = whole.tokens,
+          .loss_mask = whole.loss_mask,
+          .routes = with_routes ? whole.routes : std::vector<uint16_t>(),
+          .logprobs = whole.logprobs,
+          .cutoffs = whole.cutoffs,
+          .advantage = whole.advantage};
+}
+
+bool are_of_one_episode(const Experience& left, const Experience& right) {
+  return left.trajectory.group == right.trajectory.group && left.trajectory.sample == right.trajectory.sample;
+}
+
 }  // namespace
 
 // A run may resume with a term of the loss that it lacked, so that samples without an advantage need passes
@@ -20,15 +35,39 @@ Sample sample_of(const Trajectory& trajectory) {
 Round::Round(const Rules& rules, const Mesh& mesh, const MicroBatchLimit& limit,
              std::vector<Experience> saved)
     : experiences_(std::move(saved)), rules_(rules), mesh_(mesh), limit_(limit) {
-  for (int64_t i = rules.samples_per_step; i < size(); ++i) {
+  number_samples(0);
+  for (const int64_t i : trained(rules.samples_per_step, size())) {
     if (experiences_[i].old_logprobs.empty())
       experiences_[i].old_logprobs = experiences_[i].trajectory.logprobs;
   }
 }
 
 void Round::add(const std::vector<AnswerGroup>& groups) {
+  const int64_t first = std::ssize(experiences_);
   for (const AnswerGroup& group : groups) {
-    for (const Trajectory& trajectory : group) experiences_.push_back({trajectory});
+    for (const Trajectory& whole : group) {
+      whole.for_each_branch([&](const Trajectory& branch) {
+        Trajectory own = for_training(branch, /*with_routes=*/true);
+        own.finish_reason = whole.finish_reason;
+        own.raw_reward = whole.raw_reward;
+        own.advantage = whole.advantage;
+        experiences_.push_back({std::move(own)});
+      });
+    }
+  }
+  number_samples(first);
+}
+
+void Round::number_samples(int64_t first_experience) {
+  for (auto first = experiences_.begin() + first_experience; first != experiences_.end();) {
+    const auto end = std::find_if_not(first, experiences_.end(), [&](const Experience& other) {
+      return are_of_one_episode(*first, other);
+    });
+    first_branches_.push_back(first - experiences_.begin());
+    int64_t targets = 0;
+    for (auto branch = first; branch != end; ++branch) targets += std::ssize(branch->trajectory.logprobs);
+    for (; first != end; ++first)
+      first->other_branches_targets = targets - std::ssize(first->trajectory.logprobs);
   }
 }
 
@@ -40,7 +79,10 @@ Passes Round::Dealt::passes() const {
 
 Shape Round::trained(int64_t first, int64_t end) const {
   Shape numbers;
-  for (int64_t i = first; i < std::min(end, size()) && mesh_.world().leads(); ++i) {
+  const auto start_of = [&](int64_t sample) {
+    return sample < size() ? first_branches_[sample] : std::ssize(experiences_);
+  };
+  for (int64_t i = start_of(first); i < start_of(end) && mesh_.world().leads(); ++i) {
     const Trajectory& trajectory = experiences_[i].trajectory;
     if (trajectory.raw_reward && (!rules_.mask_truncated || !trajectory.truncated())) numbers.push_back(i);
   }
@@ -78,16 +120,9 @@ std::vector<Hand> Round::hands_of(const Shape& numbers) const {
 Round::Dealt Round::copy_of(const Hand& hand, bool with_routes) const {
   Dealt dealt{.pass_sizes = hand.pass_sizes};
   for (const int64_t i : hand.samples) {
-    const auto& [whole, old_logprobs, reference_logprobs] = experiences_[i];
-    Trajectory needed{.group = whole.group,
-                      .sample = whole.sample,
-                      .tokens = whole.tokens,
-                      .loss_mask = whole.loss_mask,
-                      .logprobs = whole.logprobs,
-                      .cutoffs = whole.cutoffs,
-                      .advantage = whole.advantage};
-    if (with_routes) needed.routes = whole.routes;
-    dealt.experiences.push_back({std::move(needed), old_logprobs, reference_logprobs});
+    const auto& [whole, old_logprobs, reference_logprobs, other_targets] = experiences_[i];
+    dealt.experiences.push_back(
+        {for_training(whole, with_routes), old_logprobs, reference_logprobs, other_targets});
   }
   return dealt;
 }
@@ -131,7 +166,9 @@ Round::Step Round::step(int64_t index, bool needs_metrics, int64_t first_sample)
   const Shape passed = needing_passes(numbers, needs_metrics);
 
   const std::vector<Sample> samples = samples_of(numbers);
-  Step common{.totals = {std::ssize(samples), count_targets(samples), count_tokens(samples),
+  const int64_t episodes = std::ranges::count_if(
+      numbers, [&](int64_t i) { return std::ranges::binary_search(first_branches_, i); });
+  Step common{.totals = {episodes, count_targets(samples), count_tokens(samples),
                          count_targets(samples_of(passed)), count_tokens(samples_of(passed)),
                          !passed.empty() && has_gradient(passed.front())}};
   for (const int64_t i : numbers) {

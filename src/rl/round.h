@@ -57,7 +57,8 @@ class Round {
 
   void add(const std::vector<AnswerGroup>& groups);
   const std::vector<Experience>& experiences() const { return experiences_; }
-  int64_t size() const { return std::ssize(experiences_); }
+  // An episode is one sample, however many branches it has.
+  int64_t size() const { return std::ssize(first_branches_); }
 
   // Call both before the first update. Only the steps after the first need old log-probs.
   void measure_old_logprobs(const Decoder& policy, double temperature);
@@ -73,7 +74,8 @@ class Round {
   const Json& metrics() const { return metrics_; }
 
  private:
-  // Lists of samples are their numbers in the round.
+  void number_samples(int64_t first_experience);
+  // The experiences of these samples. Lists are of their numbers in the round.
   Shape trained(int64_t first, int64_t end) const;
   Shape needing_passes(const Shape& trained, bool needs_metrics) const;
   bool has_gradient(int64_t sample) const;
@@ -84,6 +86,7 @@ class Round {
                const std::function<Tensor(const Passes&)>& score);
 
   std::vector<Experience> experiences_;
+  Shape first_branches_;  // by sample
   Json metrics_;
   Rules rules_;
   const Mesh& mesh_;

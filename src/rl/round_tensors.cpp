@@ -39,7 +39,8 @@ std::vector<uint16_t> routes_from(std::string_view text) {
 std::vector<Experience> from_format_2(const Json& samples) {
   std::vector<Experience> experiences;
   for (const Json& sample : samples) {
-    auto& [trajectory, old_logprobs, reference_logprobs] = experiences.emplace_back();
+    Experience& experience = experiences.emplace_back();
+    Trajectory& trajectory = experience.trajectory;
     sample.at("group").get_to(trajectory.group);
     sample.at("sample").get_to(trajectory.sample);
     sample.at("tokens").get_to(trajectory.tokens);
@@ -47,8 +48,8 @@ std::vector<Experience> from_format_2(const Json& samples) {
     sample.at("logprobs").get_to(trajectory.logprobs);
     sample.at("cutoffs").get_to(trajectory.cutoffs);
     sample.at("advantage").get_to(trajectory.advantage);
-    sample.at("old_logprobs").get_to(old_logprobs);
-    sample.at("reference_logprobs").get_to(reference_logprobs);
+    sample.at("old_logprobs").get_to(experience.old_logprobs);
+    sample.at("reference_logprobs").get_to(experience.reference_logprobs);
     trajectory.finish_reason = sample.at("truncated") ? FinishReason::kLength : FinishReason::kStop;
     if (sample.contains("raw_reward")) trajectory.raw_reward = sample["raw_reward"].get<double>();
     trajectory.routes = routes_from(member_or<std::string>(sample, "routes", ""));

@@ -28,10 +28,12 @@ AgreedStep agree_on(const StepPlan& plan, const Mesh& mesh) {
 RolloutEngine::RolloutEngine(const Decoder& model, SamplingConfig sampling, const SchedulerLimits& limits)
     : model_(model),
       sampling_(std::move(sampling)),
-      scheduler_(limits, backend().profile().counts_shared_blocks),
+      scheduler_(limits, backend().profile().counts_shared_blocks,
+                 model.spec().layers_with(Mixer::kDeltaNet) > 0),
       runner_(model, limits, sampling_.records_routes),
       // Running ahead computes a row too many for each answer that stops, which only a device makes up for.
-      runs_ahead_(!backend().profile().is_host() || backend().kernels().graphs) {}
+      runs_ahead_(!backend().profile().is_host() || backend().kernels().graphs),
+      caches_prefixes_(limits.caches_prefixes) {}
 
 // A graph must outlive its replay.
 RolloutEngine::~RolloutEngine() {
@@ -45,18 +47,29 @@ void RolloutEngine::add(const GroupRequest& request) {
                                  .sample = request.first_sample,
                                  .prompt_length = length,
                                  .tokens = request.prompt,
-                                 .loss_mask = std::vector<uint8_t>(length, 0)},
+                                 .loss_mask = std::vector<uint8_t>(length, 0),
+                                 .request = request.id},
                   .key = request.key,
                   .rule = request.rule.value_or(sampling_.rule),
                   .max_length = length + request.max_new_tokens,
-                  .answers = request.answers});
+                  .answers = request.answers,
+                  .ignores_stop_tokens = request.ignores_stop_tokens,
+                  .stop_strings = request.stop_strings,
+                  .streams = request.streams,
+                  .shared_tokens = caches_prefixes_ ? request.shared_tokens : 0});
 }
 
 std::vector<Trajectory> RolloutEngine::step(int64_t weight_version) {
   Launched due = launch(scheduler_.plan(), weight_version);
   if (runs_ahead_) std::swap(due, in_flight_);
   collect(due);
-  return scheduler_.take_finished();
+  std::vector<Trajectory> finished = scheduler_.take_finished();
+  // Running ahead has computed the last token too.
+  for (Trajectory& answer : finished) {
+    if (!answer.routes.empty())
+      answer.routes.resize((answer.tokens.size() - 1) * model_.spec().choices_per_token());
+  }
+  return finished;
 }
 
 Trajectory RolloutEngine::probe(const TokenIds& prompt, int64_t new_tokens, RandomKey key) {
@@ -80,7 +93,7 @@ Trajectory RolloutEngine::probe(const TokenIds& prompt, int64_t new_tokens, Rand
 
 RolloutEngine::Launched RolloutEngine::launch(const StepPlan& plan, int64_t weight_version) {
   const c10::NoGradGuard no_graph;
-  runner_.cache().copy_blocks(plan.copies);
+  runner_.cache().make_copies(plan);
   const auto [is_prefill, shape] = agree_on(plan, model_.mesh());
   if (shape.rows == 0) return {};
   const auto chunks = is_prefill == plan.is_prefill ? plan.chunks : std::span<const StepPlan::Chunk>();
@@ -112,6 +125,8 @@ RolloutEngine::Launched RolloutEngine::launch_prefill(std::span<const StepPlan::
       step.sequences.push_back(sequence);
       rows.push_back(row_end - 1);
     }
+    if (const auto slot = scheduler_.cache_prompt(*chunk.sequence))
+      cache.copy_slot(chunk.sequence->slot, *slot);
   }
   if (!rows.empty())
     step.results =
@@ -130,12 +145,29 @@ RolloutEngine::Launched RolloutEngine::launch_decode(std::span<const StepPlan::C
   return step;
 }
 
-void RolloutEngine::collect(const Launched& step) const {
+bool RolloutEngine::stops_at(TokenId token, Sequence& sequence) const {
+  if (!sequence.ignores_stop_tokens && sampling_.stop_tokens.contains(token)) return true;
+  if (sequence.stop_strings.empty() || token >= std::ssize(sampling_.token_texts)) return false;
+  std::string& text = sequence.last_text += sampling_.token_texts[token];
+  size_t longest = 0;
+  for (const std::string& stop : sequence.stop_strings) {
+    if (text.find(stop) != kNowhere) return true;
+    longest = std::max(longest, stop.size());
+  }
+  text.erase(0, text.size() - std::min(text.size(), longest));
+  return false;
+}
+
+void RolloutEngine::collect(const Launched& step) {
   step.results.wait();
   for (int64_t row = 0; row < std::ssize(step.sequences); ++row) {
     Sequence& sequence = *step.sequences[row];
     Trajectory& trajectory = sequence.trajectory;
     --sequence.in_flight;
+    if (const Tensor& routes = step.results.routes; routes.defined()) {
+      const int32_t* own = routes.const_data_ptr<int32_t>() + (row * routes.size(1));
+      trajectory.routes.insert(trajectory.routes.end(), own, own + routes.size(1));
+    }
     // It stopped in the step before, when this one was under way.
     if (sequence.finished) {
       trajectory.tokens.pop_back();
@@ -150,11 +182,8 @@ void RolloutEngine::collect(const Launched& step) const {
     trajectory.logprobs.push_back(drawn[ops::kDrawnLogprob]);
     trajectory.versions.push_back(step.weight_version);
     if (sequence.rule.truncates()) trajectory.cutoffs.push_back(drawn[ops::kDrawnCutoff]);
-    if (const Tensor& routes = step.results.routes; routes.defined()) {
-      const int32_t* own = routes.const_data_ptr<int32_t>() + (row * routes.size(1));
-      trajectory.routes.insert(trajectory.routes.end(), own, own + routes.size(1));
-    }
-    const bool stopped = !sequence.ignores_stop_tokens && sampling_.stop_tokens.contains(token);
+    if (sequence.streams) drawn_.push_back({trajectory.request, token, trajectory.logprobs.back()});
+    const bool stopped = stops_at(token, sequence);
     trajectory.finish_reason = stopped ? FinishReason::kStop : FinishReason::kLength;
     sequence.finished = stopped || std::ssize(trajectory.loss_mask) >= sequence.max_length;
   }

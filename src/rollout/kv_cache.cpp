@@ -6,7 +6,7 @@
 namespace onefold {
 
 KvCache::KvCache(const ModelSpec& spec, int64_t tensor_ranks, const SchedulerLimits& limits)
-    : padding_{{static_cast<BlockId>(limits.blocks)}, static_cast<BlockId>(limits.slots())},
+    : padding_{{static_cast<BlockId>(limits.blocks)}, static_cast<BlockId>(limits.state_slots())},
       probe_{BlockTable(spare_blocks(limits.block_tokens) - 1), padding_.slot + 1} {
   std::iota(probe_.blocks.begin(), probe_.blocks.end(), padding_.blocks.front() + 1);
   const at::TensorOptions options = backend().options();
@@ -22,7 +22,7 @@ KvCache::KvCache(const ModelSpec& spec, int64_t tensor_ranks, const SchedulerLim
   if (layers == 0) return;
   const DeltaNetSpec& sizes = spec.delta_net;
   // Ascend's kernel wants a slot for each row of a padded step.
-  const int64_t slots = std::max(limits.slots() + kSpareSlots, round_up(limits.slots(), tensor_ranks));
+  const int64_t slots = std::max(limits.state_slots() + kSpareSlots, round_up(limits.slots(), tensor_ranks));
   windows_ = at::empty({layers, slots, sizes.conv_width - 1, own.own_conv_channels()}, options);
   states_ = at::empty({layers, slots, sizes.value_heads / tensor_ranks, sizes.value_size, sizes.key_size},
                       options.dtype(at::kFloat));
@@ -39,8 +39,9 @@ void KvCache::copy_slot(BlockId from, BlockId to) const {
   for (const Tensor& pool : {windows_, states_, scales_}) pool.select(1, to).copy_(pool.select(1, from));
 }
 
-void KvCache::copy_blocks(const std::vector<StepPlan::BlockCopy>& copies) const {
-  for (const auto& [from, to] : copies) storage_.select(2, to).copy_(storage_.select(2, from));
+void KvCache::make_copies(const StepPlan& plan) const {
+  for (const auto& [from, to] : plan.copies) storage_.select(2, to).copy_(storage_.select(2, from));
+  for (const auto& [from, to] : plan.slot_copies) copy_slot(from, to);
 }
 
 PagedLayout KvCache::paged(AttentionLayout layout, const std::vector<const BlockTable*>& tables) const {

@@ -33,7 +33,7 @@ class KvCache {
   KvPages pages(int64_t layer) const { return {storage_[layer][0], storage_[layer][1]}; }
   // With every key listed. One table per sequence.
   PagedLayout paged(AttentionLayout layout, const std::vector<const BlockTable*>& tables) const;
-  void copy_blocks(const std::vector<StepPlan::BlockCopy>& copies) const;
+  void make_copies(const StepPlan& plan) const;
 
   bool has_slots() const { return states_.defined(); }
   int64_t conv_width() const { return windows_.size(2) + 1; }

@@ -37,6 +37,12 @@ Tensor PrefillState::convolve(int64_t layer, const Tensor& input, const Tensor& 
 
 Tensor PrefillState::recur(int64_t layer, const DeltaProjections& inputs) {
   const Tensor states = cache_.states(layer).index_select(0, state_slots_).mT().contiguous();
+  // A state from the prefix cache may have been through decode steps.
+  if (backend().kernels().scaled_delta_step) {
+    const Tensor scales = cache_.scales(layer).index_select(0, state_slots_);
+    states.mul_(scales.unsqueeze(2));
+    cache_.scales(layer).index_copy_(0, state_slots_, scales.fill_(1));
+  }
   Tensor output = ops::delta_rule(ops::activated(inputs), chunk_layout_, states);
   cache_.states(layer).index_copy_(0, state_slots_, states.mT());
   return output;

@@ -10,8 +10,13 @@ struct RolloutConfig {
   int64_t most_tokens_after(int64_t prompt_length) const {
     return std::min(max_new_tokens, context - prompt_length);
   }
+  // An environment or an agent may make a row's prompt longer.
+  int64_t longest_opening(int64_t row_prompt) const {
+    return std::max(row_prompt, std::min(row_prompt + prompt_growth, prompt_limit));
+  }
   int64_t longest_sequence(int64_t longest_prompt) const {
-    return longest_prompt + most_tokens_after(longest_prompt);
+    const int64_t opening = longest_opening(longest_prompt);
+    return opening + most_tokens_after(opening);
   }
 
   SamplingConfig sampling;
@@ -19,6 +24,9 @@ struct RolloutConfig {
   int64_t max_new_tokens = 0;
   bool is_evaluation = false;
   int64_t context = std::numeric_limits<int64_t>::max();
+  bool is_multi_turn = false;
+  int64_t prompt_growth = 0;
+  int64_t prompt_limit = 0;
 };
 
 // `limits`, cut down to what these groups need for no sequence to wait.

@@ -3,38 +3,16 @@
 #include <limits>
 #include <list>
 
-#include "base/random.h"
-#include "ops/sample.h"
-#include "rollout/block_pool.h"
-#include "rollout/trajectory.h"
+#include "rollout/prefix_cache.h"
+#include "rollout/sequence.h"
 
 namespace onefold {
-
-// An answer that is being sampled.
-struct Sequence {
-  // With a place for each token that is in flight.
-  int64_t length() const { return std::ssize(trajectory.tokens); }
-  bool needs_a_token() const { return !finished && length() < max_length; }
-
-  Trajectory trajectory;
-  RandomKey key;  // of its group
-  ops::SamplingRule rule;
-  int64_t max_length = 0;
-  // How many answers it stands for. A group is one sequence until its prompt is computed.
-  int64_t answers = 1;
-  BlockTable blocks;
-  BlockId slot = 0;      // of its recurrent state, while it has blocks
-  int64_t computed = 0;  // tokens whose keys and values are in `blocks`
-  // Tokens that the device is drawing and the host has not seen, and the row of the last in its step.
-  int64_t in_flight = 0;
-  int32_t drawn_row = 0;
-  bool ignores_stop_tokens = false;
-  bool finished = false;
-};
 
 struct SchedulerLimits {
   // A group is never divided, so one may run that is larger than `running_sequences`.
   int64_t slots() const { return std::max(running_sequences, largest_group); }
+  // With those that only the prefix cache fills.
+  int64_t state_slots() const { return slots() + (caches_prefixes ? ceil_div(slots(), 4) : 0); }
   int64_t most_tokens() const { return std::min(longest_sequence, blocks * block_tokens); }
 
   int64_t blocks = 0;
@@ -43,6 +21,7 @@ struct SchedulerLimits {
   int64_t prefill_tokens = 0;
   int64_t largest_group = 1;
   int64_t longest_sequence = std::numeric_limits<int64_t>::max();
+  bool caches_prefixes = false;
 };
 
 // One forward pass: prefill or decode.
@@ -58,21 +37,28 @@ struct StepPlan {
 
   bool is_prefill = false;
   std::vector<Chunk> chunks;
-  std::vector<BlockCopy> copies;  // to be made before the pass
+  // To be made before the pass.
+  std::vector<BlockCopy> copies;
+  std::vector<BlockCopy> slot_copies;
 };
 
 // Continuous batching. The oldest sequences come first: when blocks run out the youngest lose theirs and are
-// computed again later, so a pool that holds the longest sequence always makes progress.
+// computed again later, so a pool that holds the longest sequence always makes progress. Before that, the
+// prefix cache gives way.
 class Scheduler {
  public:
   // DeviceProfile explains `counts_shared_blocks`.
-  explicit Scheduler(const SchedulerLimits& limits, bool counts_shared_blocks = false)
+  explicit Scheduler(const SchedulerLimits& limits, bool counts_shared_blocks = false,
+                     bool has_states = false)
       : limits_(limits),
         counts_shared_blocks_(counts_shared_blocks),
+        has_states_(has_states),
         pool_(limits.blocks),
-        slots_(limits.slots()) {}
+        slots_(limits.state_slots()) {}
 
   void add(Sequence sequence);
+  // Ends it with no result, and drops what it has left in the prefix cache.
+  void abort(int64_t request);
   bool idle() const { return waiting_.empty() && running_.empty(); }
 
   // A decode step may be planned again without having run, once its copies are made.
@@ -81,9 +67,13 @@ class Scheduler {
   // middle of a prompt, and at its end every answer of the group, all on the same blocks but each with a
   // slot of its own.
   std::vector<Sequence*> advance(const StepPlan::Chunk& chunk);
+  // After advance(): caches what other prompts may share, if the sequence has just got there. Its state must
+  // then be copied into the slot that this returns.
+  std::optional<BlockId> cache_prompt(const Sequence& sequence);
   // Those of which no token is in flight.
   std::vector<Trajectory> take_finished();
-  void restart_prefill();
+  // Empties the prefix cache, and keeps the running sequences out of it. Half-computed prompts start again.
+  void on_new_weights();
 
   int64_t preemptions() const { return preemptions_; }
   int64_t free_blocks() const { return pool_.free_blocks(); }
@@ -91,15 +81,22 @@ class Scheduler {
  private:
   StepPlan plan_prefill();
   StepPlan plan_decode();
-  bool admit(Sequence& sequence, int64_t running_answers);
+  bool admit(Sequence& sequence, int64_t running_answers, StepPlan& plan);
+  bool is_about_to_be_cached(const Sequence& sequence, int64_t cached, const StepPlan& plan) const;
+  void continue_from(const PrefixCache::Hit& hit, Sequence& sequence, StepPlan& plan);
+  void cache(const Sequence& sequence, BlockId slot, std::optional<int64_t> request);
+  BlockId allocate(BlockPool& pool);
+  void unshare(BlockPool& pool, BlockId& block, std::vector<StepPlan::BlockCopy>& copies);
   bool needs_block(const Sequence& sequence) const;
   void preempt_youngest();
   void release(Sequence& sequence);
 
   SchedulerLimits limits_;
   bool counts_shared_blocks_;
+  bool has_states_;
   BlockPool pool_;
   BlockPool slots_;
+  PrefixCache cache_{pool_, slots_};
   std::list<Sequence> waiting_;
   std::list<Sequence> running_;
   int64_t preemptions_ = 0;

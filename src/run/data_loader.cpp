@@ -76,7 +76,13 @@ Records<Prompt> DataLoader::prompts(const std::vector<std::string>& specs, RowUs
     if (!rules.passes_on_columns) return;
     for (const std::string& key : read.unread()) read.read(key);
   };
-  const Json key{"prompts", rules.needs_label, rules.refuses_weights, rules.passes_on_columns};
+  const Json key{"prompts",
+                 rules.needs_label,
+                 rules.refuses_weights,
+                 rules.passes_on_columns,
+                 rules.opens_episodes,
+                 rules.needs_prompt,
+                 rules.tools};
   auto prompts = with_warnings(Records<Prompt>(load(specs, access, key, encode)));
   keep_short(prompts, rules.max_length);
   return prompts;

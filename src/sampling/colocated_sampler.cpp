@@ -2,33 +2,21 @@
 
 #include "base/stop_signal.h"
 #include "device/backend.h"
+#include "sampling/engine_loop.h"
+#include "sampling/episode_driver.h"
 
 namespace onefold {
-namespace {
-
-// The ranks of an engine go on while any of them has work and none was asked to stop.
-bool goes_on(const RolloutEngine& engine, const Group& ranks) {
-  enum Vote : uint8_t { kIdle, kBusy, kStop };
-  throw_if_stop_requested();
-  int32_t vote = engine.idle() ? kIdle : kBusy;
-  if (requested_stop() != 0) vote = kStop;
-  return ranks.max(to_tensor(std::vector{vote}, at::kCPU)).item<int32_t>() == kBusy;
-}
-
-}  // namespace
 
 Rollout ColocatedSampler::take(std::span<const Draw> draws, const RolloutConfig& config,
                                int64_t weight_version, int64_t /*count*/) {
   backend().release_cached_memory();
-  std::vector<Trajectory> trajectories = sample(draws, config, weight_version);
+  std::vector<AnswerGroup> groups = sample(draws, config, weight_version);
   backend().release_cached_memory();
   world().stop_together_if_requested();
   gather_fallbacks(world());
 
-  if (!mesh_[Axis::kTensor].is_first()) trajectories.clear();
-  trajectories = world().to_leader(std::move(trajectories));
-  Rollout result = with_outlines(
-      world(), [&] { return rewarded(group_by_id(std::move(trajectories)), draws, encoder_, rewards_); });
+  Rollout result =
+      with_outlines(world(), [&] { return rewarded(std::move(groups), draws, encoder_, rewards_); });
   // A stop cuts the rewards short.
   world().stop_together_if_requested();
   return result;
@@ -43,43 +31,47 @@ std::unique_ptr<Decoder> ColocatedSampler::resharded_model() {
   return copy;
 }
 
-std::vector<Trajectory> ColocatedSampler::sample(std::span<const Draw> draws, const RolloutConfig& config,
-                                                 int64_t weight_version) {
-  const Group& replicas = mesh_[Axis::kData];
+std::vector<AnswerGroup> ColocatedSampler::sample(std::span<const Draw> draws, const RolloutConfig& config,
+                                                  int64_t weight_version) {
+  constexpr double kSecondsIdle = 0.1;
+  const int64_t replicas = mesh_[Axis::kData].size();
   int64_t longest_prompt = 0;
   for (const Draw& draw : draws) longest_prompt = std::max(longest_prompt, std::ssize(draw.prompt->tokens));
-  const int64_t all_answers = std::ssize(draws) * config.answers;
+  const int64_t all = std::ssize(draws) * config.answers;
   const std::unique_ptr<Decoder> copy = resharded_model();
-  RolloutEngine engine(
-      copy ? *copy : model_, config.sampling,
-      limits_for(longest_prompt, ceil_div(std::ssize(draws), replicas.size()), config, limits_));
-  // Equal numbers of answers, even if that divides a group.
-  const int64_t begin = all_answers * replicas.rank() / replicas.size();
-  const int64_t end = all_answers * (replicas.rank() + 1) / replicas.size();
-  for (int64_t answer = begin; answer < end;) {
-    const auto& [prompt, group, key] = draws[answer / config.answers];
-    const int64_t first = answer % config.answers;
-    const int64_t count = std::min(config.answers - first, end - answer);
-    engine.add({prompt->index,
-                group,
-                prompt->tokens,
-                count,
-                config.most_tokens_after(std::ssize(prompt->tokens)),
-                key,
-                {},
-                first});
-    answer += count;
-  }
+  const SchedulerLimits limits =
+      limits_for(longest_prompt, ceil_div(std::ssize(draws), replicas), config, limits_);
+  RolloutEngine engine(copy ? *copy : model_, config.sampling, limits);
 
-  std::vector<Trajectory> trajectories;
-  while (goes_on(engine, mesh_.engine_on_host())) {
-    for (Trajectory& finished : engine.step(weight_version)) {
-      trajectories.push_back(std::move(finished));
-      // The other replicas are taken to be as far.
-      progress_(std::ssize(trajectories) * all_answers / (end - begin), all_answers);
+  const bool fits_at_once = all <= std::min(episodes_.rules.most_open, replicas * limits.running_sequences);
+  EpisodeDriver driver(
+      episodes_, replicas,
+      config.is_multi_turn && !fits_at_once ? std::optional(limits.running_sequences) : std::nullopt);
+  if (world().leads()) driver.add(draws, config);
+  EngineLoop loop{.is_interactive = config.is_multi_turn, .weight_version = weight_version};
+  loop.exchange = [&](std::vector<EngineReport> reports) {
+    const int64_t ended = driver.ended_episodes();
+    for (EngineReport& report : reports) {
+      for (Trajectory& turn : report.finished) driver.receive(std::move(turn));
     }
-  }
-  return trajectories;
+    // An accelerator's runs are not the same bit for bit in any case.
+    if (backend().profile().is_host()) driver.await_quick_calls();
+    driver.listen(are_all_idle(reports) ? kSecondsIdle : 0);
+    if (config.is_multi_turn && driver.ended_episodes() > ended) progress_(driver.ended_episodes(), all);
+    Orders orders = driver.take_orders();
+    if (driver.is_idle() || requested_stop() != 0) orders = {{.kind = Order::Kind::kEnd}};
+    return orders;
+  };
+  // The other replicas are taken to be as far.
+  const int64_t rank = mesh_[Axis::kData].rank();
+  const int64_t own = (all * (rank + 1) / replicas) - (all * rank / replicas);
+  if (!config.is_multi_turn) loop.progress = [&](int64_t finished) { progress_(finished * all / own, all); };
+  run_engines(mesh_, engine, loop);
+
+  std::vector<AnswerGroup> groups;
+  for (EpisodeDriver::Played& played : driver.take_groups()) groups.push_back(std::move(played.group));
+  std::ranges::sort(groups, {}, [](const AnswerGroup& group) { return group.front().group; });
+  return groups;
 }
 
 }  // namespace onefold

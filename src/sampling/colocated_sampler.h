@@ -1,7 +1,7 @@
 #pragma once
 
 #include "model/reshard.h"
-#include "sampling/sampler.h"
+#include "sampling/episode.h"
 
 namespace onefold {
 
@@ -13,11 +13,12 @@ class ColocatedSampler final : public Sampler {
   // The ranks sample as `mesh` lays them out. `limits.blocks` is the most that a rank's KV pool may take.
   // Only the leader's `rewards` are asked.
   ColocatedSampler(const Decoder& model, Mesh mesh, const Encoder& encoder, const Rewards& rewards,
-                   const SchedulerLimits& limits, Progress progress)
+                   const EpisodeSetup& episodes, const SchedulerLimits& limits, Progress progress)
       : model_(model),
         mesh_(std::move(mesh)),
         encoder_(encoder),
         rewards_(rewards),
+        episodes_(episodes),
         limits_(limits),
         progress_(std::move(progress)) {}
 
@@ -28,14 +29,15 @@ class ColocatedSampler final : public Sampler {
  private:
   const World& world() const { return mesh_.world(); }
   std::unique_ptr<Decoder> resharded_model();
-  // This replica's share of the answers.
-  std::vector<Trajectory> sample(std::span<const Draw> draws, const RolloutConfig& config,
-                                 int64_t weight_version);
+  // The leader gets a group for each draw, unless a stop is requested.
+  std::vector<AnswerGroup> sample(std::span<const Draw> draws, const RolloutConfig& config,
+                                  int64_t weight_version);
 
   const Decoder& model_;
   Mesh mesh_;
   const Encoder& encoder_;
   const Rewards& rewards_;
+  const EpisodeSetup& episodes_;
   SchedulerLimits limits_;
   Progress progress_;
   std::optional<Resharding> resharding_;  // once it has been needed

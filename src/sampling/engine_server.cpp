@@ -7,8 +7,6 @@
 namespace onefold {
 namespace {
 
-using Orders = std::vector<Order>;
-
 // The end of the two channels that an engine's leader holds.
 class TrainerLink {
  public:
@@ -85,14 +83,10 @@ class EngineServer {
     if (order.kind == Order::Kind::kTakeWeights) {
       publisher_.publish(order.version, &engine_);
       version_ = order.version;
-      engine_.restart_prefill();
-      // As after a resume.
-      requests_ = 0;
-      return;
+      engine_.on_new_weights();
+    } else if (order.replica == mesh_[Axis::kData].rank()) {
+      order.apply_to(engine_);
     }
-    // The engine's replicas take requests in turn.
-    const int64_t tensor = mesh_.layout().tensor;
-    if (requests_++ % (ranks_.size() / tensor) == ranks_.rank() / tensor) engine_.add(order.request);
   }
 
   void step() {

@@ -1,102 +1,101 @@
 #include "sampling/sample_queue.h"
 
-#include <list>
 #include <set>
 
 #include "base/stop_signal.h"
 
 namespace onefold {
-namespace {
-
-// An evaluation numbers its groups from 0 too.
-int64_t ticket_of(const Draw& draw, const RolloutConfig& config) {
-  return config.is_evaluation ? -1 - draw.group : draw.group;
-}
-
-}  // namespace
 
 struct SampleQueue::State {
   struct Entry {
     Draw draw;
-    int64_t answers;
     AnswerGroup group;
     std::optional<RewardTally> tally;  // once it is rewarded
   };
 
-  struct Engine {
-    std::unique_ptr<Channel> orders;
-    int64_t answers = 0;  // given, and not yet back
+  // For the driver.
+  struct News {
+    std::vector<std::pair<std::vector<Draw>, RolloutConfig>> batches;
+    std::vector<Trajectory> turns;
   };
 
-  // To the engine with the least to do, so that none idles while another has a backlog.
-  void deal() {
-    std::vector<std::vector<Order>> orders(engines.size());
-    for (; !unassigned.empty(); unassigned.pop_front()) {
-      const auto engine = std::ranges::min_element(engines, {}, &Engine::answers);
-      if (engine->answers >= answers_per_engine) break;
-      engine->answers += unassigned.front().answers;
-      orders[engine - engines.begin()].push_back({.request = std::move(unassigned.front())});
-    }
-    for (size_t i = 0; i < engines.size(); ++i) {
-      if (!orders[i].empty()) engines[i].orders->send(orders[i]);
-    }
-  }
-
-  void receive(int64_t engine, EngineReport report) {
-    if (is_closed) return;
-    busy_seconds += report.busy_seconds;
-    engines[engine].answers -= std::ssize(report.finished);
-    for (Trajectory& answer : report.finished) {
-      const int64_t ticket = answer.group;
-      Entry& entry = entries.at(ticket);
-      answer.group = entry.draw.group;
-      entry.group.push_back(std::move(answer));
-      if (std::ssize(entry.group) == entry.answers) unrewarded.insert(ticket);
-    }
-    deal();
-  }
-
-  std::vector<Engine> engines;
-  int64_t answers_per_engine = 0;
+  std::vector<std::unique_ptr<Channel>> orders;  // by engine
+  News news;
   std::map<int64_t, Entry> entries;  // by ticket
-  std::list<GroupRequest> unassigned;
-  std::set<int64_t> unrewarded;  // the first is needed soonest
+  std::set<int64_t> unrewarded;      // the first is needed soonest
   double busy_seconds = 0;
   bool is_closed = false;
 };
 
 SampleQueue::SampleQueue(const World& job, const Roles& roles, const Limits& limits, const Encoder& encoder,
-                         const Rewards& rewards)
-    : replicas_(roles.sampler.data()), state_(std::make_shared<Monitor<State>>()) {
+                         const Rewards& rewards, const EpisodeSetup& episodes)
+    : replicas_per_engine_(roles.sampler.data() / roles.engines()),
+      state_(std::make_shared<Monitor<State>>()) {
   for (int64_t engine = 0; engine < roles.engines(); ++engine) {
     auto orders = std::make_unique<Channel>(job, 0, roles.first_rank_of(engine));
-    state_->update([&](State& state) {
-      state.answers_per_engine = limits.answers_per_engine;
-      state.engines.push_back({std::move(orders)});
-    });
+    state_->update([&](State& state) { state.orders.push_back(std::move(orders)); });
     reports_.push_back(std::make_unique<Channel>(job, roles.first_rank_of(engine), 0));
     reports_.back()->listen(
-        [shared = state_, engine](std::string_view bytes) {
-          shared->update([&](State& state) { state.receive(engine, from_wire<EngineReport>(bytes)); });
+        [shared = state_](std::string_view bytes) {
+          auto report = from_wire<EngineReport>(bytes);
+          shared->update([&](State& state) {
+            state.busy_seconds += report.busy_seconds;
+            std::ranges::move(report.finished, std::back_inserter(state.news.turns));
+          });
         },
         [shared = state_](const std::exception_ptr& error) { shared->fail(error); });
   }
-  while (std::ssize(rewarders_) < limits.groups_in_reward) {
-    rewarders_.emplace_back([this, &encoder, &rewards] {
-      try {
-        reward_groups(encoder, rewards);
-      } catch (...) {
-        state_->fail(std::current_exception());
-      }
-    });
-  }
+  start_thread([this, &episodes, replicas = roles.sampler.data(), room = limits.room] {
+    EpisodeDriver driver(episodes, replicas, room);
+    drive(driver);
+  });
+  for (int64_t i = 0; i < limits.groups_in_reward; ++i)
+    start_thread([this, &encoder, &rewards] { reward_groups(encoder, rewards); });
 }
 
 SampleQueue::~SampleQueue() {
-  if (rewarders_.empty()) return;
+  if (threads_.empty()) return;
   // The job has failed. A stop ends any reward that is still running.
   if (requested_stop() == 0) request_stop(SIGTERM);
-  stop_rewarding();
+  stop_threads();
+}
+
+void SampleQueue::start_thread(std::function<void()> work) {
+  threads_.emplace_back([this, work = std::move(work)] {
+    try {
+      work();
+    } catch (...) {
+      state_->fail(std::current_exception());
+    }
+  });
+}
+
+void SampleQueue::drive(EpisodeDriver& driver) const {
+  const auto has_news = [](const State& state) {
+    return state.is_closed || !state.news.batches.empty() || !state.news.turns.empty();
+  };
+  const auto take_news = [](State& state) {
+    return state.is_closed ? std::nullopt : std::optional(std::exchange(state.news, {}));
+  };
+  // The environment cannot wake this thread.
+  const auto patience = [&] { return std::chrono::milliseconds(driver.awaits_environment() ? 3 : 100); };
+  while (auto news = state_->wait_for(patience(), has_news, take_news)) {
+    for (const auto& [draws, config] : news->batches) driver.add(draws, config);
+    for (Trajectory& turn : news->turns) driver.receive(std::move(turn));
+    driver.listen(0);
+    std::map<int64_t, Orders> by_engine;
+    for (Order& order : driver.take_orders())
+      by_engine[order.replica / replicas_per_engine_].push_back(std::move(order));
+    std::vector<EpisodeDriver::Played> played = driver.take_groups();
+    if (by_engine.empty() && played.empty()) continue;
+    state_->update([&](State& state) {
+      for (const auto& [engine, orders] : by_engine) state.orders[engine]->send(orders);
+      for (auto& [ticket, group] : played) {
+        state.entries.at(ticket).group = std::move(group);
+        state.unrewarded.insert(ticket);
+      }
+    });
+  }
 }
 
 void SampleQueue::reward_groups(const Encoder& encoder, const Rewards& rewards) const {
@@ -107,8 +106,7 @@ void SampleQueue::reward_groups(const Encoder& encoder, const Rewards& rewards) 
   };
   // No other thread touches an entry's group until it has its tally.
   while (State::Entry* entry = state_->wait(has_work, take_next)) {
-    Rollout rollout =
-        rewarded(group_by_id(std::move(entry->group)), std::span(&entry->draw, 1), encoder, rewards);
+    Rollout rollout = rewarded({std::move(entry->group)}, std::span(&entry->draw, 1), encoder, rewards);
     entry->group = std::move(rollout.groups.front());
     state_->update([&](State& /*state*/) { entry->tally = rollout.tally(); });
   }
@@ -116,20 +114,11 @@ void SampleQueue::reward_groups(const Encoder& encoder, const Rewards& rewards) 
 
 void SampleQueue::add(std::span<const Draw> draws, const RolloutConfig& config) {
   state_->update([&](State& state) {
-    const auto place = config.is_evaluation ? state.unassigned.begin() : state.unassigned.end();
-    for (const Draw& draw : draws) {
-      const int64_t ticket = ticket_of(draw, config);
-      if (!state.entries.try_emplace(ticket, draw, config.answers).second) continue;
-      const int64_t parts = std::min(config.answers, ceil_div(replicas_, std::ssize(draws)));
-      for (int64_t part = 0; part < parts; ++part) {
-        const int64_t first = config.answers * part / parts;
-        state.unassigned.insert(place, {draw.prompt->index, ticket, draw.prompt->tokens,
-                                        (config.answers * (part + 1) / parts) - first,
-                                        config.most_tokens_after(std::ssize(draw.prompt->tokens)), draw.key,
-                                        config.sampling.rule, first});
-      }
-    }
-    state.deal();
+    std::vector<Draw> fresh;
+    std::ranges::copy_if(draws, std::back_inserter(fresh), [&](const Draw& draw) {
+      return state.entries.try_emplace(ticket_of(draw, config), draw).second;
+    });
+    state.news.batches.emplace_back(std::move(fresh), config);
   });
 }
 
@@ -158,25 +147,25 @@ Rollout SampleQueue::take(std::span<const Draw> draws, const RolloutConfig& conf
 
 void SampleQueue::order_all(const Order& order) {
   state_->update([&](State& state) {
-    for (const State::Engine& engine : state.engines) engine.orders->send(std::vector{order});
+    for (const auto& channel : state.orders) channel->send(std::vector{order});
   });
 }
 
 double SampleQueue::take_busy_seconds() {
   return state_->update(
-      [](State& state) { return ratio(std::exchange(state.busy_seconds, 0), state.engines.size()); });
+      [](State& state) { return ratio(std::exchange(state.busy_seconds, 0), state.orders.size()); });
 }
 
-void SampleQueue::stop_rewarding() {
+void SampleQueue::stop_threads() {
   state_->update([](State& state) { state.is_closed = true; });
-  for (std::thread& rewarder : std::exchange(rewarders_, {})) rewarder.join();
+  for (std::thread& thread : std::exchange(threads_, {})) thread.join();
 }
 
 void SampleQueue::close() {
-  stop_rewarding();
+  stop_threads();
   order_all({.kind = Order::Kind::kEnd});
   state_->update([](State& state) {
-    for (const State::Engine& engine : state.engines) engine.orders->close();
+    for (const auto& channel : state.orders) channel->close();
   });
   for (const auto& channel : reports_) channel->close();
 }

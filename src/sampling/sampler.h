@@ -18,7 +18,7 @@ struct Rollout {
   static auto fields(auto& self) { return std::tie(self.groups, self.tallies); }
   RewardTally tally() const;
 
-  // One per draw, in order. There are no tallies without a reward.
+  // One per draw, in order.
   std::vector<AnswerGroup> groups;
   std::vector<RewardTally> tallies;
 };
@@ -46,8 +46,6 @@ class Sampler : public Interface {
   virtual void close() {}
 };
 
-// By group id, and within a group by sample, in whatever order they arrived.
-std::vector<AnswerGroup> group_by_id(std::vector<Trajectory> trajectories);
 // Decodes and rewards one group per draw.
 Rollout rewarded(std::vector<AnswerGroup> groups, std::span<const Draw> draws, const Encoder& encoder,
                  const Rewards& rewards);
@@ -60,10 +58,5 @@ std::vector<Draw> draw_each(const std::vector<Prompt>& prompts, RandomKey key);
 
 // Has the leader, which alone prints, report the fallbacks of every rank. Each rank calls it.
 void gather_fallbacks(const World& world);
-
-// The line that `generate` and a run's rollouts/ folder hold for a sample.
-Json sample_line(const Trajectory& trajectory, const Prompt& prompt);
-// With the data's whole "row", as rewards see it.
-Json sample_line_with_row(const Trajectory& trajectory, const Prompt& prompt);
 
 }  // namespace onefold

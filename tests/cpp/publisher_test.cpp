@@ -184,7 +184,7 @@ TEST_F(PublisherTest, NewWeightsServeNewRequestsWhollyAndRunningAnswersGoOn) {
   engine.add(half_computed);
   engine.step(0);
   model->parameters().load(random_weights(/*seed=*/2, /*normal_deviation=*/0.3));
-  engine.restart_prefill();
+  engine.on_new_weights();
   const auto answers = finish(engine);
   EXPECT_EQ(answers.at(0).versions, (Shape{0, 0, 1, 1, 1, 1, 1, 1, 1}));
 

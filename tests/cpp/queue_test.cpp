@@ -36,7 +36,7 @@ class QueueTest : public CpuTest {
     const Encoder encoder(nullptr, {});
     Rewards rewards;
     rewards.add("uneven", 1, std::make_unique<UnevenReward>());
-    SampleQueue queue(job, kRoles, {.answers_per_engine = 5, .groups_in_reward = 3}, encoder, rewards);
+    SampleQueue queue(job, kRoles, {.room = 5, .groups_in_reward = 3}, encoder, rewards, single_answers);
     const auto publish = [&](int64_t version) {
       queue.order_all({.kind = Order::Kind::kTakeWeights, .version = version});
       publisher.publish(version);
@@ -58,6 +58,7 @@ class QueueTest : public CpuTest {
   static constexpr int64_t kGroups = 4;
   static constexpr Roles kRoles{{.ranks = 1}, {.ranks = 2}};
   RolloutConfig config{.answers = 3, .max_new_tokens = 6};
+  EpisodeSetup single_answers;
   std::vector<Draw> draws;
   std::vector<AnswerGroup> taken;
 };
@@ -107,7 +108,7 @@ TEST_F(QueueTest, OneGroupKeepsBothEnginesBusyAndGivesTheSameAnswers) {
     }
     const Encoder encoder(nullptr, {});
     const Rewards none;
-    SampleQueue queue(job, kRoles, {.answers_per_engine = 5, .groups_in_reward = 1}, encoder, none);
+    SampleQueue queue(job, kRoles, {.room = 5, .groups_in_reward = 1}, encoder, none, single_answers);
     queue.order_all({.kind = Order::Kind::kTakeWeights});
     publisher.publish(0);
     queue.add(draws, config);

@@ -36,15 +36,6 @@ TEST(AdvantageTest, AFailureIsNoWrongAnswer) {
   EXPECT_EQ(group[1].advantage, 0);
 }
 
-TEST(AdvantageTest, GroupsAreFoundById) {
-  const auto groups = group_by_id({{.group = 9, .raw_reward = 1},
-                                   {.group = 4, .raw_reward = 0},
-                                   {.group = 9, .sample = 1, .raw_reward = 1},
-                                   {.group = 4, .sample = 1, .raw_reward = 0}});
-  ASSERT_EQ(groups.size(), 2);
-  EXPECT_TRUE(has_equal_rewards(groups[0]) && has_equal_rewards(groups[1]));
-}
-
 TEST_F(RlTest, KlEstimatorsByHand) {
   const Tensor log_ratio = at::empty({1}).fill_(0.5);
   EXPECT_NEAR(estimate_kl(log_ratio, KlEstimator::kK1).item<double>(), 0.5, 1e-6);
@@ -82,7 +73,7 @@ TEST_F(RlTest, AHugeLogRatioHasAFiniteGradient) {
 TEST_F(RlTest, ARoundComesBackFromItsTensorsBitForBit) {
   std::vector<Experience> round(9);
   const auto floats = [&](int64_t count) { return to_vector<float>(normal({count})); };
-  for (auto& [answer, old_logprobs, reference_logprobs] : round) {
+  for (auto& [answer, old_logprobs, reference_logprobs, other_targets] : round) {
     const int64_t sampled = between(1, 30);
     answer = {.group = between(0, int64_t{1} << 40U),
               .sample = between(0, 7),
@@ -101,7 +92,11 @@ TEST_F(RlTest, ARoundComesBackFromItsTensorsBitForBit) {
   const std::vector<Experience> read = saved_experiences(Checkpoint(folder / "step"), Json::object());
   ASSERT_EQ(read.size(), round.size());
   for (size_t i = 0; i < round.size(); ++i) {
-    EXPECT_EQ(Trajectory::fields(read[i].trajectory), Trajectory::fields(std::as_const(round[i].trajectory)));
+    const auto saved = [](const Trajectory& t) {
+      return std::tie(t.group, t.sample, t.tokens, t.loss_mask, t.routes, t.logprobs, t.cutoffs,
+                      t.finish_reason, t.raw_reward, t.advantage);
+    };
+    EXPECT_EQ(saved(read[i].trajectory), saved(round[i].trajectory));
     EXPECT_EQ(read[i].old_logprobs, round[i].old_logprobs);
     EXPECT_EQ(read[i].reference_logprobs, round[i].reference_logprobs);
   }

@@ -1,12 +1,22 @@
 #include "checks/graph_trial.h"
 #include "device/kernel_slots.h"
 #include "rollout/engine.h"
-#include "sampling/sampler.h"
 #include "support.h"
 #include "train/scorer.h"
 
 namespace onefold::testing {
 namespace {
+
+// By group id, and within a group by sample, in whatever order they have ended.
+std::vector<AnswerGroup> group_by_id(std::vector<Trajectory> answers) {
+  std::ranges::sort(answers, {}, [](const Trajectory& t) { return std::pair(t.group, t.sample); });
+  std::vector<AnswerGroup> groups;
+  for (Trajectory& answer : answers) {
+    if (groups.empty() || groups.back().front().group != answer.group) groups.emplace_back();
+    groups.back().push_back(std::move(answer));
+  }
+  return groups;
+}
 
 class RolloutTest : public CpuTest {
  protected:
@@ -163,13 +173,100 @@ TEST_F(RolloutTest, AnEngineMayBeReleasedWithRequestsPending) {
     RolloutEngine engine(*model, {}, limits);
     for (const GroupRequest& request : requests) engine.add(request);
     for (int64_t steps = between(0, 6); steps > 0; --steps) engine.step(0);
-    if (trial % 2 == 0) engine.restart_prefill();
+    if (trial % 2 == 0) engine.on_new_weights();
     ASSERT_FALSE(engine.idle());
   }
   const Outcome afterwards = run(requests, limits, {});
   ASSERT_EQ(afterwards.answers.size(), undisturbed.answers.size());
   for (size_t i = 0; i < afterwards.answers.size(); ++i)
     EXPECT_EQ(afterwards.answers[i].logprobs, undisturbed.answers[i].logprobs);
+}
+
+// Requests go on from each other's prompts and answers, or from any point within them, while others are
+// aborted.
+TEST_F(RolloutTest, ThePrefixCacheChangesNoAnswer) {
+  const Kernels usual = backend().kernels();
+  Kernels with_graphs = usual;
+  with_graphs.graphs = {"rerun", rerunning_graph_pool};
+  int64_t cached = 0;
+  int64_t preemptions = 0;
+  for (int trial = 0; trial < 24; ++trial) {
+    model = tiny_model(Trainable::kNothing, trial % 2 == 0 ? tiny_config() : hybrid_config());
+    backend().set_kernels(trial % 4 < 2 ? usual : with_graphs);
+    const SamplingConfig sampling{{}, {3, 11, 20, 41}, /*records_routes=*/trial % 2 == 1};
+    const int64_t block = trial % 4 < 2 ? between(1, 9) : 16;
+    RolloutEngine engine(*model, sampling,
+                         {ceil_div(90, block) * between(1, 4), block, between(1, 8), between(3, 60), 3, 90,
+                          /*caches_prefixes=*/true});
+    std::vector<TokenIds> pasts{random_tokens(30, 53)};
+    std::map<int64_t, GroupRequest> open;
+    for (int64_t id = 0, steps = 0; (id < 90 || !engine.idle()) && steps < 10000; ++steps) {
+      if (id < 90 && between(0, 2) == 0) {
+        TokenIds prompt = pasts[between(0, std::ssize(pasts) - 1)];
+        if (prompt.size() > 70 || between(0, 3) == 0)
+          prompt.resize(between(1, std::min<int64_t>(70, std::ssize(prompt))));
+        std::ranges::copy(random_tokens(between(0, 6), 53), std::back_inserter(prompt));
+        const GroupRequest request{.prompt = prompt,
+                                   .answers = between(1, 3),
+                                   .max_new_tokens = between(1, 12),
+                                   .key = RandomKey(id),
+                                   .id = id,
+                                   .shared_tokens = between(0, std::ssize(prompt) - 1)};
+        engine.add(request);
+        const bool aborts = between(0, 5) == 0;
+        for (int64_t answer = 0; answer < request.answers; ++answer) open[id + answer] = request;
+        id += 3;
+        if (aborts) {
+          engine.abort(open.begin()->first);
+          open.erase(open.begin());
+        }
+      }
+      for (const Trajectory& ours : engine.step(0)) {
+        ASSERT_TRUE(open.contains(ours.request));
+        const Trajectory fresh =
+            run({open.extract(ours.request).mapped()}, kRoomy, sampling).answers[ours.sample];
+        ASSERT_EQ(std::tie(ours.tokens, ours.routes), std::tie(fresh.tokens, fresh.routes));
+        EXPECT_LT(error_of(to_tensor(ours.logprobs, at::kCPU), to_tensor(fresh.logprobs, at::kCPU)), 1e-5);
+        pasts.push_back(ours.tokens);
+        cached += ours.sample == 0 ? ours.cached_tokens : 0;
+      }
+    }
+    EXPECT_TRUE(open.empty() && engine.idle());
+    preemptions += engine.preemptions();
+  }
+  EXPECT_GT(cached, 3000);
+  EXPECT_GT(preemptions, 5);
+}
+
+TEST_F(RolloutTest, NothingThatOlderWeightsComputedIsServedAsNew) {
+  for (const Json& config : {tiny_config(), hybrid_config()}) {
+    model = tiny_model(Trainable::kNothing, config);
+    SchedulerLimits limits = kRoomy;
+    limits.caches_prefixes = true;
+    RolloutEngine engine(*model, {}, limits);
+    const auto finish = [&] {
+      std::vector<Trajectory> answers;
+      while (answers.empty()) answers = engine.step(0);
+      return answers.front();
+    };
+    GroupRequest request{.prompt = random_tokens(40, 53), .max_new_tokens = 6, .shared_tokens = 39};
+    engine.add(request);
+    request.prompt = finish().tokens;
+    // This turn is under way when the weights change.
+    engine.add(request);
+    engine.step(0);
+    model->parameters().load(random_weights(/*seed=*/2, /*normal_deviation=*/0.3));
+    engine.on_new_weights();
+    const Trajectory across = finish();
+    EXPECT_EQ(across.cached_tokens, 45);
+    request.prompt = across.tokens;
+    engine.add(request);
+    const Trajectory after = finish();
+    EXPECT_EQ(after.cached_tokens, 0);
+    EXPECT_LT(error_of(to_tensor(after.logprobs, at::kCPU),
+                       to_tensor(run({request}, kRoomy, {}).answers.front().logprobs, at::kCPU)),
+              1e-5);
+  }
 }
 
 TEST(SchedulerTest, EveryBlockComesBackAndNoStepListsMoreThanItMay) {

@@ -10,6 +10,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Tests share the cores, and a thread that spins would hold up the one that it waits for.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+from callers import make_caller  # noqa: E402
 from helpers import make_model, ragged_rows, write_rows  # noqa: E402
 from processes import make_two_hosts, starter  # noqa: E402
 from stand_ins.ascend.stand_in import AscendStandIn  # noqa: E402
@@ -29,6 +30,16 @@ def model_of(tmp_path_factory):
 @pytest.fixture
 def model(model_of):
     return model_of("qwen3")
+
+
+@pytest.fixture(scope="session")
+def caller_of(tmp_path_factory):
+    return functools.cache(lambda family: make_caller(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture
+def caller(caller_of):
+    return caller_of("qwen3")
 
 
 @pytest.fixture

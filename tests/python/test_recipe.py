@@ -24,3 +24,12 @@ def test_the_quickstart_says_when_it_goes_offline(monkeypatch, capsys):
     monkeypatch.setattr(quickstart, "SMOLLM2", "never/downloaded")
     assert not quickstart.smollm2_is_available()
     assert "Running the offline recipe instead" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("seed", [*(pytest.param(seed, marks=pytest.mark.thorough) for seed in (1, 2)), 3])
+def test_grpo_teaches_the_tiny_model_to_use_its_calculator(seed, tmp_path):
+    before, after_sft, after_grpo = quickstart.run_calculator(tmp_path, seed, offline=True)
+    assert max(before, after_sft) < 0.3
+    assert after_grpo > 0.9
+    steps = metrics_of(tmp_path / "grpo")
+    assert steps[-1]["rollout/tool_calls"] > steps[0]["rollout/tool_calls"] + 0.3

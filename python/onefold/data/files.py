@@ -57,6 +57,23 @@ class Files:
             )
         return self._open.enter_context(closing(pool))
 
+    def load_environment(self, options: str) -> Any:
+        from onefold.episodes.environment import Environment
+        from onefold.episodes.options import Options
+
+        with self._waiting():
+            environment = Environment(Options(**json.loads(options)), self._functions)
+        return self._open.enter_context(closing(environment))
+
+    def open_endpoint(self, options: str) -> Any:
+        from onefold.serve.server import Server
+        from onefold.serve.terminal import Terminal
+
+        settings = json.loads(options)
+        if "host" not in settings:
+            return Terminal(settings["request"])
+        return self._open.enter_context(closing(Server(**settings)))
+
     def read_yaml(self, path: Path) -> str:
         try:
             return json.dumps(read_config(path), default=str, allow_nan=False)

@@ -17,12 +17,14 @@ import jinja2.sandbox
 import tokenizers
 
 from onefold.data import tokenizer_files
+from onefold.data.token_texts import token_texts
 from onefold.errors import BadRowError, RefusedError
 
 
 class Tokenizer:
     def __init__(self, folder: Path, applies_config: bool, warn: Callable[[str], None]) -> None:
         self._folder = folder
+        self._breaking: Any = None
         try:
             config = tokenizer_files.read_config(folder)
             self._tokenizer = tokenizer_files.build(folder, config if applies_config else None)
@@ -50,6 +52,30 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool) -> tuple[list[int], list[tuple[int, int]]]:
         encoding = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
         return encoding.ids, encoding.offsets
+
+    def encode_with_breaks(self, text: str, mark: str) -> tuple[list[int], list[tuple[int, int]]]:
+        if self._breaking is None:
+            # Added tokens are then matched in the raw text, before the normalizer drops the marks.
+            parts = json.loads(self._tokenizer.to_str())
+            for token in parts["added_tokens"]:
+                token["normalized"] = False
+            steps = [{"type": "Replace", "pattern": {"String": mark}, "content": ""}, parts["normalizer"]]
+            parts["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
+            self._breaking = tokenizers.Tokenizer.from_str(json.dumps(parts))
+        encoding = self._breaking.encode(text, add_special_tokens=False)
+        return encoding.ids, encoding.offsets
+
+    def token_texts(self) -> list[bytes]:
+        return token_texts(self._tokenizer)
+
+    def control_tokens(self) -> dict[str, int]:
+        added = self._tokenizer.get_added_tokens_decoder()
+        templates = "".join(self._sources.values())
+        return {
+            token.content: index
+            for index, token in added.items()
+            if token.special or (token.content.strip() and token.content in templates)
+        }
 
     def decode(self, ids: list[int], keep_special_tokens: bool) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=not keep_special_tokens))

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import onefold
-from onefold.recipes import arithmetic
+from onefold.data.hub import download_model
+from onefold.recipes import arithmetic, calculator
 
 RECIPES = Path(__file__).parent
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -23,6 +24,7 @@ def post_train(
     seed: int,
     system: str,
     random_init: bool,
+    tools: Path | None = None,
     **grpo_options: Any,
 ) -> list[float]:
     """Returns the accuracy before, after SFT and after GRPO. Run again, it resumes."""
@@ -33,6 +35,7 @@ def post_train(
         answers = onefold.generate(
             config=recipe / "generate.yaml",
             prompt_data=folder / "data/test.jsonl",
+            tools=tools,
             output=folder / f"answers-{stage.replace(' ', '-').lower()}.jsonl",
             **common,
             **model_options,
@@ -60,6 +63,7 @@ def post_train(
         config=recipe / "grpo.yaml",
         model=tuned,
         prompt_data=folder / "data/grpo.jsonl",
+        tools=tools,
         output_dir=folder / "grpo",
         resume=(folder / "grpo").exists(),
         **common,
@@ -92,9 +96,19 @@ def run_tiny(folder: Path, seed: int, **grpo_options: Any) -> list[float]:
     )
 
 
-def smollm2_is_available() -> bool:
-    from onefold.data.hub import download_model
+def run_calculator(folder: Path, seed: int, offline: bool) -> list[float]:
+    demonstrations = 12_000 if offline else 120
+    calculator.write_data(folder / "data", demonstrations, prompts=100, held_out=100, seed=seed)
+    if offline:
+        calculator.write_tiny_model(folder / "model")
+    else:
+        calculator.write_model(folder / "model", download_model("auto", SMOLLM2, with_weights=True))
+    recipe = calculator.FOLDER / ("tiny" if offline else "smollm2")
+    system = "" if offline else SYSTEM
+    return post_train(recipe, folder, folder / "model", seed, system, offline, calculator.FOLDER / "tool.py")
 
+
+def smollm2_is_available() -> bool:
     try:
         download_model("auto", SMOLLM2, with_weights=True)
     except onefold.RefusedError as error:
@@ -106,14 +120,18 @@ def smollm2_is_available() -> bool:
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("onefold quickstart", description=__doc__)
     parser.add_argument("--offline", action="store_true", help="train a tiny model from random weights")
+    parser.add_argument("--tools", action="store_true", help="teach it to call a calculator instead")
     parser.add_argument("--seed", type=int, default=42)
-    parser.add_argument("--output-dir", type=Path, help="default: runs/quickstart or runs/quickstart-offline")
+    parser.add_argument("--output-dir", type=Path, help="default: runs/quickstart, with -tools and -offline")
     args = parser.parse_args(arguments)
 
     offline = args.offline or not smollm2_is_available()
-    folder = args.output_dir or Path("runs/quickstart-offline" if offline else "runs/quickstart")
+    folder = args.output_dir or Path("runs/quickstart" + "-tools" * args.tools + "-offline" * offline)
     start = time.monotonic()
-    accuracies = (run_tiny if offline else run_smollm2)(folder, args.seed)
+    if args.tools:
+        accuracies = run_calculator(folder, args.seed, offline)
+    else:
+        accuracies = (run_tiny if offline else run_smollm2)(folder, args.seed)
     name = "a tiny model from random weights (offline recipe)" if offline else SMOLLM2
     print(f"\nHeld-out accuracy of {name}")
     for stage, accuracy in zip(["before", "after SFT", "after GRPO"], accuracies, strict=True):

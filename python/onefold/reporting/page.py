@@ -24,8 +24,18 @@ _PLOTS = [
         {
             "rollout/scored_ratio": "scored",
             "rollout/truncated_ratio": "cut off",
+            "rollout/limit_ratio": "at a limit",
             "rollout/no_answer_ratio": "no answer found",
             "rollout/zero_std_ratio": "groups with equal rewards",
+        },
+    ),
+    (
+        "Per episode",
+        {
+            "rollout/turns": "turns",
+            "rollout/tool_calls": "tool calls",
+            "rollout/tool_errors": "tool errors",
+            "rollout/forks": "forks",
         },
     ),
     ("Entropy", {"train/entropy": "entropy"}),

@@ -1,8 +1,10 @@
 """Calls a reward function in the form that its parameter names show: TRL's, verl's or slime's."""
 
 import asyncio
+import base64
 import inspect
 import numbers
+import pickle
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,7 +23,7 @@ class RewardCaller:
         )
         # One loop for every call, since a function may keep a connection on it.
         self._loop = asyncio.new_event_loop()
-        self.takes_a_batch = bool(self._parameters.keys() & {"completions", "completion_ids"})
+        self.takes_a_batch = bool(self._parameters.keys() & {"completions", "completion_ids", "environments"})
         if not self.takes_a_batch and not self._parameters.keys() & {"solution_str", "sample"}:
             raise TypeError(
                 f"it takes ({', '.join(self._parameters)}); write (prompts, completions, **columns), "
@@ -30,11 +32,11 @@ class RewardCaller:
 
     def __call__(self, samples: list[Sample]) -> list[float | None]:
         if not self.takes_a_batch:
-            return [_as_number(self._call(self._single_arguments(sample))) for sample in samples]
+            return [as_number(self._call(self._single_arguments(sample))) for sample in samples]
         rewards = self._call(self._batch_arguments(samples))
         if isinstance(rewards, str | dict) or not hasattr(rewards, "__len__") or len(rewards) != len(samples):
             raise TypeError(f"it returned {rewards!r:.80}, not a list with one reward for each completion")
-        return [None if reward is None else _as_number(reward) for reward in rewards]
+        return [None if reward is None else as_number(reward) for reward in rewards]
 
     def _call(self, arguments: dict[str, Any]) -> Any:
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values()):
@@ -44,21 +46,33 @@ class RewardCaller:
 
     def _batch_arguments(self, samples: list[Sample]) -> dict[str, Any]:
         columns = {name for sample in samples for name in sample["row"]}
-        return {
+        arguments = {
             "label": [sample["label"] for sample in samples],
             **{name: [sample["row"].get(name) for sample in samples] for name in columns},
             "prompts": [sample["prompt"] for sample in samples],
-            "completions": [
-                sample["response"]
-                if self._reads_text or isinstance(sample["prompt"], str)
-                else [{"role": "assistant", "content": sample["response"]}]
-                for sample in samples
-            ],
+            "completions": [self._completion_of(sample) for sample in samples],
             "completion_ids": [sample["response_ids"] for sample in samples],
         }
+        if all("prompt_messages" in sample for sample in samples):
+            arguments["messages"] = [sample["messages"] for sample in samples]
+        if any("pickled_environment" in sample for sample in samples):
+            arguments["environments"] = [
+                pickle.loads(base64.b64decode(sample["pickled_environment"])) for sample in samples
+            ]
+        return arguments
+
+    def _completion_of(self, sample: Sample) -> Any:
+        if self._reads_text:
+            return sample["response"]
+        if "prompt_messages" in sample:
+            return sample["messages"][sample["prompt_messages"] :]
+        is_text = isinstance(sample["prompt"], str)
+        return sample["response"] if is_text else [{"role": "assistant", "content": sample["response"]}]
 
     def _single_arguments(self, sample: Sample) -> dict[str, Any]:
         row = sample["row"]
+        # verl and slime give a reward the whole episode as text.
+        sample = sample | {"response": sample["transcript" if "prompt_messages" in sample else "response"]}
         if "solution_str" in self._parameters:
             return {
                 "data_source": row.get("data_source"),
@@ -85,7 +99,7 @@ def _named_parameters(function: Any) -> list[str]:
     return [one.name for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
 
 
-def _as_number(reward: Any) -> float:
+def as_number(reward: Any) -> float:
     value: Any = reward.get("score", reward.get("reward")) if isinstance(reward, dict) else reward
     # item() unwraps NumPy's and torch's scalars.
     value = value.item() if hasattr(value, "item") else value

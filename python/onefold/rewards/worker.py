@@ -1,19 +1,16 @@
 """The process in which a user's reward function runs. It answers each request with one line of JSON."""
 
 import ctypes
-import importlib
-import importlib.util
 import json
 import pickle
 import signal
 import socket
 import sys
-import traceback
-from pathlib import Path
 from typing import Any
 
 from onefold.rewards.fingerprint import fingerprint
 from onefold.rewards.forms import RewardCaller
+from onefold.user_code import describe, load_module
 
 _PR_SET_PDEATHSIG = 1
 _OWN_FUNCTIONS = {
@@ -26,22 +23,7 @@ def _load(source: str, pickled: bytes | None) -> Any:
     if pickled is not None:
         return pickle.loads(pickled)
     location, _, name = _OWN_FUNCTIONS.get(source, source).rpartition(":")
-    spec = importlib.util.spec_from_file_location("onefold_user_reward", location)
-    if spec is None or spec.loader is None:
-        if source not in _OWN_FUNCTIONS:
-            sys.path.append(str(Path.cwd()))
-        return getattr(importlib.import_module(location), name)
-    sys.path.insert(0, str(Path(location).resolve().parent))
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return getattr(module, name)
-
-
-def _describe(error: Exception) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename).exists()]
-    theirs = [frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent]
-    place = f" ({Path(theirs[0].filename).name} line {theirs[0].lineno})" if theirs else ""
-    return f"{type(error).__name__}: {error}{place}"
+    return getattr(load_module(location), name)
 
 
 def main() -> None:
@@ -61,6 +43,6 @@ def main() -> None:
             else:
                 reply = {"result": caller(request)}
         except Exception as error:
-            reply = {"error": _describe(error)}
+            reply = {"error": describe(error)}
         sys.stdout.flush()
         channel.sendall(json.dumps(reply).encode() + b"\n")

@@ -102,7 +102,8 @@ JobRequest GrpoOptions::request(const CommandLine& line, const ModelSource& sour
   // With LoRA the reference is the same weights without the adapter.
   workload.copies_reference = loss.kl_coefficient != 0 && !workload.lora;
   workload.longest_answer = rollout.max_response_length;
-  workload.answers_per_prompt = rollout.answers;
+  // An environment may give each episode a prompt of its own.
+  workload.answers_per_prompt = rollout.episodes.makes_prompts() ? 1 : rollout.answers;
   if (!async.enabled) {
     workload.sampling = rollout.sampling(spec, workload.layout);
     return request;
@@ -132,7 +133,8 @@ DataFacts GrpoOptions::facts(const ModelSpec& spec, int64_t longest_prompt, int6
           .samples_per_step = samples_per_step(),
           .longest_prompt = std::max(longest_prompt, longest_held_out),
           .prompts_at_once = (1 + rounds_ahead()) * rollout.batch_size,
-          .longest_answers = longest};
+          .longest_answers = longest,
+          .shortest_prompt = rollout.episodes.makes_prompts() ? std::optional<int64_t>(1) : std::nullopt};
 }
 
 RlConfig GrpoOptions::loop_config(const ModelSpec& spec, const std::set<TokenId>& stop_tokens,

@@ -3,6 +3,12 @@
 #include "model/layout_rules.h"
 
 namespace onefold {
+namespace {
+
+// By an environment or an agent, beyond the row's own prompt.
+constexpr int64_t kUsualGrowthOfPrompts = 4096;
+
+}  // namespace
 
 void RolloutOptions::declare(Parser& parser, Sizes& sizes) {
   auto add = parser.section("Sampling");
@@ -15,7 +21,9 @@ void RolloutOptions::declare(Parser& parser, Sizes& sizes) {
   add("rollout-max-prompt-len", max_prompt_length,
       "Maximum tokens per prompt; longer prompts are dropped and counted (default: the model's context)")
       .at_least(1);
-  add("rollout-max-response-len", max_response_length, "Maximum tokens per answer").within(1, 1e8);
+  add("rollout-max-response-len", max_response_length,
+      "Maximum tokens per answer, or for all turns and observations of an episode")
+      .within(1, 1e8);
   add("rollout-temperature", temperature, "Sampling temperature; 0 is greedy, which training does not allow")
       .at_least(0);
   add("rollout-top-p", top_p, "Sample from the most likely tokens whose probabilities add up to this value")
@@ -23,6 +31,12 @@ void RolloutOptions::declare(Parser& parser, Sizes& sizes) {
   add("rollout-top-k", top_k, "Sample from this many of the most likely tokens; 0 or -1 for all")
       .at_least(-1);
   add("ignore-eos", ignore_eos, "Ignore stop tokens, and always sample up to the length limit");
+  declare_engines(parser, sizes);
+  episodes.declare(parser);
+}
+
+void RolloutOptions::declare_engines(Parser& parser, Sizes& sizes) {
+  auto add = parser.section("Sampling");
   add("rollout-max-running", sizes.running_sequences,
       "Maximum answers per decode step (default: 256, if they fit)")
       .at_least(1);
@@ -35,18 +49,26 @@ void RolloutOptions::declare(Parser& parser, Sizes& sizes) {
 }
 
 RolloutConfig RolloutOptions::config(const ModelSpec& spec, const std::set<TokenId>& stop_tokens) const {
+  const int64_t growth = max_prompt_length.value_or(kUsualGrowthOfPrompts);
   return {.sampling = {{temperature, top_p, top_k}, ignore_eos ? std::set<TokenId>() : stop_tokens},
           .answers = answers,
           .max_new_tokens = max_response_length,
-          .context = spec.max_positions};
+          .context = spec.max_positions,
+          .is_multi_turn = episodes.kind() != EpisodeKind::kAnswer,
+          .prompt_growth = episodes.makes_prompts() ? growth : 0,
+          .prompt_limit = longest_prompt(spec)};
 }
 
-PromptRules RolloutOptions::prompt_rules(const ModelSpec& spec, const RewardOptions& reward) const {
+PromptRules RolloutOptions::prompt_rules(const ModelSpec& spec, const RewardOptions& reward,
+                                         const EpisodeSetup& setup) const {
   return {.input_key = input_key,
           .label_key = reward.label_key,
           .needs_label = reward.has_builtin() || !reward.label_key.empty(),
           .max_length = longest_prompt(spec),
-          .passes_on_columns = !reward.custom.empty()};
+          .passes_on_columns = !reward.custom.empty() || episodes.makes_prompts(),
+          .opens_episodes = episodes.kind() != EpisodeKind::kAnswer,
+          .needs_prompt = !episodes.makes_prompts(),
+          .tools = setup.environment ? setup.environment->describe()["tools"] : Json()};
 }
 
 Workload::Sampling RolloutOptions::sampling(const ModelSpec& spec, const Layout& job) const {

@@ -20,12 +20,17 @@ void declare_model(Parser& parser, ModelOptions& options) {
   add("seed", options.seed, "Seed for all random choices").fixed_for_a_run();
 }
 
-void declare_text(Parser& parser, TextOptions& options) {
+void declare_template(Parser& parser, TextOptions& options) {
   auto add = parser.section("Text");
   add("system", options.system, "System prompt for rows that have none");
-  add("apply-chat-template", options.apply_chat_template, "Use the model's chat template, where it has one");
   add("apply-chat-template-kwargs", options.template_variables, "Variables for the chat template");
   add("enable-thinking", options.enable_thinking, "Set the chat template's enable_thinking variable");
+}
+
+void declare_text(Parser& parser, TextOptions& options) {
+  declare_template(parser, options);
+  auto add = parser.section("Text");
+  add("apply-chat-template", options.apply_chat_template, "Use the model's chat template, where it has one");
   add("model-name", options.placeholders.name,
       "Replaces {{NAME}} in the rows; with two values, the first is for rows in Chinese");
   add("model-author", options.placeholders.author, "Replaces {{AUTHOR}} in the same way");

@@ -1,0 +1,1 @@
+"""Users' tools, environments and agents, each episode in a process of its own."""

@@ -1,0 +1,1 @@
+"""The clients of `serve` and `chat`, and of an agent's episode."""

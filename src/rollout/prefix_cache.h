@@ -1,0 +1,60 @@
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <span>
+
+#include "base/interface.h"
+#include "base/numbers.h"
+#include "rollout/block_pool.h"
+
+namespace onefold {
+
+// What earlier sequences have computed, for later ones that begin with the same tokens. It holds a share of
+// their blocks and slots, and is searched by the tokens themselves, so no two prefixes can collide.
+class PrefixCache : NonCopyable {
+ public:
+  struct Entry {
+    BlockTable blocks;
+    // A recurrent state is that of all the tokens, so then no shorter prefix can be had from the entry.
+    std::optional<BlockId> slot;
+    std::vector<uint16_t> routes;
+    std::optional<int64_t> request;  // that ended here, and may go on
+    int64_t last_use = 0;
+  };
+  using Entries = std::map<TokenIds, Entry>;
+
+  struct Hit {
+    Entries::iterator entry;
+    int64_t tokens = 0;  // 0 for a miss
+  };
+
+  PrefixCache(BlockPool& blocks, BlockPool& slots) : blocks_(blocks), slots_(slots) {}
+
+  void keep(std::span<const TokenId> tokens, Entry entry);
+  // The longest prefix that it has. That entry is then the last to be evicted.
+  Hit find(std::span<const TokenId> tokens);
+
+  int64_t size() const { return std::ssize(entries_); }
+  void erase(Entries::iterator entry);
+  void erase_request(int64_t request);
+  // The least recently used entry. False if there is none.
+  bool evict();
+  void clear();
+
+ private:
+  void touch(Entries::iterator entry);
+
+  BlockPool& blocks_;
+  BlockPool& slots_;
+  Entries entries_;
+  std::map<int64_t, Entries::iterator> by_use_;
+  int64_t clock_ = 0;
+};
+
+inline int64_t common_prefix_length(std::span<const TokenId> left, std::span<const TokenId> right) {
+  return std::ranges::mismatch(left, right).in1 - left.begin();
+}
+
+}  // namespace onefold
