@@ -22,7 +22,7 @@ def version() -> str:
 
 
 def measure(workload: Workload, folder: Path) -> Measurement:
-    _write_model(workload.config, folder / "model.gguf")
+    write_model(workload.config, folder / "model.gguf")
     sequences = workload.rows * workload.answers
     context = sequences * (workload.length + workload.new_tokens)
 
@@ -52,7 +52,7 @@ def measure(workload: Workload, folder: Path) -> Measurement:
     return Measurement(prefill + decoding, peak=resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
 
 
-def _write_model(config: dict[str, Any], path: Path) -> None:
+def write_model(config: dict[str, Any], path: Path) -> None:
     hidden, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
     keys = hidden // heads * config["num_key_value_heads"]
     writer = gguf.GGUFWriter(path, "llama")
@@ -64,7 +64,10 @@ def _write_model(config: dict[str, Any], path: Path) -> None:
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")
+    # Its server needs a text for each token.
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(pieces + [f"w{index}" for index in range(len(pieces), config["vocab_size"])])
     layer = {
         "attn_norm": [hidden],
         "attn_q": [hidden, hidden],

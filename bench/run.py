@@ -17,7 +17,9 @@ from pathlib import Path
 import torch
 
 import asynchronous
+import episodes
 import many_rows
+import serving
 from workloads import OURS, WORKLOADS, Measurement, Workload, peers_of
 
 # Each side's module, and its function there.
@@ -32,8 +34,14 @@ SIDES = {
 }
 # Onefold has glibc keep freed memory. Without the same, a peer spends much of its time on page faults.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
-WITHOUT_PEERS = {"C5": asynchronous.overlap, "M5": asynchronous.endurance, "M5-rows": many_rows.start_up}
-ROWS = [*WORKLOADS, *WITHOUT_PEERS]
+OWN_SCRIPTS = {
+    "C5": asynchronous.overlap,
+    "C8": episodes.against_trl,
+    "C9": serving.against_generate_and_llama_server,
+    "M5": asynchronous.endurance,
+    "M5-rows": many_rows.start_up,
+}
+ROWS = [*WORKLOADS, *OWN_SCRIPTS]
 
 
 def measure_here(workload: Workload, side: str) -> Measurement:
@@ -111,7 +119,7 @@ def main() -> None:
         return
 
     runnable = [name for name, row in WORKLOADS.items() if row.device == "cpu" or torch.cuda.is_available()]
-    rows = args.rows or [*runnable, *WITHOUT_PEERS]
+    rows = args.rows or [*runnable, *OWN_SCRIPTS]
     print(describe_machine(), end="\n\n")
     if WORKLOADS.keys() & rows:
         print("| Workload | Side | Tokens/s | Onefold's lead | Of the ceiling | Peak GiB |")
@@ -120,7 +128,7 @@ def main() -> None:
         if name in WORKLOADS:
             print_rows(name, args.turns)
         else:
-            print(f"\n{name}: {WITHOUT_PEERS[name]()}", flush=True)
+            print(f"\n{name}: {OWN_SCRIPTS[name]()}", flush=True)
 
 
 if __name__ == "__main__":

@@ -36,8 +36,8 @@ class RequestFields {
 
   std::optional<int64_t> integer(const std::string& name, int64_t least) {
     constexpr double kMost = 2e9;
-    if (member(fields_, name).is_number_float()) refuse(R"("{}" must be a whole number)", name);
     const std::optional<double> value = number(name, static_cast<double>(least), kMost);
+    if (value && *value != std::floor(*value)) refuse(R"("{}" must be a whole number)", name);
     return value ? std::optional<int64_t>(std::llround(*value)) : std::nullopt;
   }
 
@@ -67,16 +67,31 @@ std::vector<std::string> stop_strings_of(const Json& given) {
   const auto is_fit = [](const Json& stop) {
     return stop.is_string() && !stop.get<std::string>().empty() && stop.get<std::string>().size() <= kLongest;
   };
+  if (given.is_string() && given.get<std::string>().empty()) return {};
   if (given.is_object() || given.size() > kMost || !std::ranges::all_of(given, is_fit))
     refuse(R"("stop" must be a string or up to {} of them, each of 1 to {} bytes)", kMost, kLongest);
   return {given.begin(), given.end()};
 }
 
+void check_is_plain(const std::string& json) {
+  if (is_too_intricate(json))
+    refuse("the request nests too deeply, or has an object with too many keys; simplify it");
+}
+
+// A call's arguments are JSON within a string.
+void check_calls_are_plain(const Json& calls) {
+  if (calls.is_string()) check_is_plain(calls);
+  if (!calls.is_structured()) return;
+  for (const Json& part : calls) check_calls_are_plain(part);
+}
+
 Json messages_of(const Json& given) {
   if (!given.is_array() || given.empty()) refuse(R"("messages" must be a list with at least one message)");
   Json messages = Json::array();
-  for (const Json& message : given)
+  for (const Json& message : given) {
+    for (const char* key : {"tool_calls", "function_call"}) check_calls_are_plain(field(message, key));
     messages.push_back(Message::read(message, formatted("messages[{}]", messages.size())).value);
+  }
   return messages;
 }
 
@@ -98,6 +113,8 @@ void read_chat(RequestFields& fields, const Dialogue& dialogue, ApiRequest& requ
   };
   if (!tools.is_array() || !std::ranges::all_of(tools, is_function))
     refuse(R"("tools" must be a list of {{"type": "function", "function": {{"name": ...}}}})");
+  constexpr size_t kMostBytesOfTools = size_t{1} << 20U;
+  if (to_text(tools).size() > kMostBytesOfTools) refuse(R"("tools" have over 1 MiB; send fewer)");
   dialogue.check_has_tools();
   request.variables["tools"] = tools;
   if (choice != "none") request.reading.tools = tools;
@@ -121,11 +138,14 @@ void read_completion(RequestFields& fields, ApiRequest& request) {
 }  // namespace
 
 ApiRequest ApiRequest::parse(const std::string& body, bool is_chat, const Dialogue& dialogue) {
+  check_is_plain(body);
   RequestFields fields(parse_json(body, "the request"));
   ApiRequest request{.reading = {.is_chat = is_chat, .stop_strings = stop_strings_of(fields.take("stop"))}};
   constexpr double kColdest = 1e-5;
+  constexpr double kLeastTopP = 1e-9;
   const double temperature = fields.number("temperature", 0, 100).value_or(1);
-  request.rule = {temperature < kColdest ? 0 : temperature, fields.number("top_p", 1e-9, 1).value_or(1),
+  request.rule = {temperature < kColdest ? 0 : temperature,
+                  std::max(kLeastTopP, fields.number("top_p", 0, 1).value_or(1)),
                   fields.integer("top_k", -1).value_or(0)};
   request.max_tokens = fields.integer("max_tokens", 1);
   if (const auto newer = fields.integer("max_completion_tokens", 1)) request.max_tokens = newer;
@@ -145,6 +165,12 @@ ApiRequest ApiRequest::parse(const std::string& body, bool is_chat, const Dialog
   }
   fields.refuse_the_rest();
   return request;
+}
+
+std::vector<std::string> ApiRequest::stop_strings() const {
+  std::vector<std::string> stops = reading.stop_strings;
+  if (!allows_parallel_calls && !reading.tools.empty()) stops.emplace_back(kCallEnd);
+  return stops;
 }
 
 TokenIds ApiRequest::prompt_tokens(const Dialogue& dialogue) const {

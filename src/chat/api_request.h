@@ -12,6 +12,8 @@ struct ApiRequest {
   static ApiRequest parse(const std::string& body, bool is_chat, const Dialogue& dialogue);
 
   TokenIds prompt_tokens(const Dialogue& dialogue) const;
+  // For the engine, which also ends a turn after its one call if no more are allowed.
+  std::vector<std::string> stop_strings() const;
 
   TurnRules reading;
   Json prompt;                      // messages, text or token ids

@@ -36,16 +36,21 @@ Dialogue::Dialogue(const Encoder& encoder)
   for (const auto& [text, token] : control_tokens_) {
     if (is_stop_token(token)) stop_texts_.push_back(text);
   }
-  if (encoder.chat_template() != nullptr) syntax_ = learn_syntax();
-}
-
-CallSyntax Dialogue::learn_syntax() const {
+  if (encoder.chat_template() == nullptr) return;
   const std::string name = "probe_tool";
   const Json call{{"type", "function"}, {"function", {{"name", name}}}};
+  syntax_ = syntax_of(try_to_render(stand_in_for({{"tool_calls", Json::array({call})}})), name);
+  Json thinking = stand_in_for({});
+  thinking.back()["reasoning_content"] = "?";
+  has_reasoning_ =
+      control_tokens_.contains("</think>") || try_to_render(thinking).find("</think>") != kNowhere;
+}
+
+std::string Dialogue::try_to_render(const Json& messages) const {
   try {
-    return syntax_of(render(stand_in_for({{"tool_calls", Json::array({call})}}), Json::object()), name);
+    return render(messages, Json::object());
   } catch (const BadRow&) {
-    return CallSyntax::kNone;  // the template objects to any call
+    return "";
   }
 }
 
@@ -56,7 +61,7 @@ void Dialogue::check_has_tools() const {
       "that has, or put such a chat_template.jinja into the model's folder");
 }
 
-std::string Dialogue::render(Json messages, const Json& variables) const {
+std::string Dialogue::render(Json messages, Json variables) const {
   const ChatTemplate* const chat = encoder_.chat_template();
   if (chat == nullptr)
     refuse(
@@ -68,6 +73,7 @@ std::string Dialogue::render(Json messages, const Json& variables) const {
       break_markers(message, special_texts_);
     }
   }
+  if (variables.contains("tools")) break_markers(variables["tools"], special_texts_);
   return chat->render_text(messages, variables, /*add_generation_prompt=*/true);
 }
 
@@ -96,7 +102,7 @@ TokenIds Dialogue::between_turns(const Json& last, TokenId last_token, const Jso
   Json messages = stand_in_for(last);
   messages.insert(messages.end(), observations.begin(), observations.end());
   variables.erase("tools");
-  const std::string whole = render(std::move(messages), variables);
+  const std::string whole = render(std::move(messages), std::move(variables));
   const std::string_view rest = std::string_view(whole).substr(std::min(whole.find(kProbe), whole.size()));
   const size_t end = end_of_first(rest, stop_texts_);
   if (end == kNowhere)

@@ -13,6 +13,8 @@ class Dialogue {
 
   const Encoder& encoder() const { return encoder_; }
   CallSyntax call_syntax() const { return syntax_; }
+  // Whether the template knows <think>. To another, that is content like any other.
+  bool has_reasoning() const { return has_reasoning_; }
   // Refuses unless the template shows the model its tools, in a syntax that we read.
   void check_has_tools() const;
 
@@ -39,8 +41,9 @@ class Dialogue {
   std::optional<TokenId> control_token(const std::string& text) const;
 
  private:
-  std::string render(Json messages, const Json& variables) const;
-  CallSyntax learn_syntax() const;
+  std::string render(Json messages, Json variables) const;
+  // Nothing if the template objects.
+  std::string try_to_render(const Json& messages) const;
 
   const Encoder& encoder_;
   std::map<std::string, TokenId> control_tokens_;
@@ -49,6 +52,7 @@ class Dialogue {
   std::vector<std::string> stop_texts_;
   std::vector<std::string> token_texts_;
   CallSyntax syntax_ = CallSyntax::kNone;
+  bool has_reasoning_ = false;
 };
 
 }  // namespace onefold

@@ -1,15 +1,19 @@
 #include "chat/tool_calls.h"
 
 #include <algorithm>
+#include <set>
 
+#include "base/numbers.h"
 #include "base/text.h"
 
 namespace onefold {
 namespace {
 
-// Discarded if it is no JSON.
+// Discarded if it is no JSON. The library would pass over a byte order mark, and all that follows a NUL.
 Json parsed(std::string_view text) {
-  return Json::parse(nests_too_deeply(text) ? "" : text, nullptr, /*allow_exceptions=*/false);
+  const bool is_fit =
+      !is_too_intricate(text) && !text.starts_with("\xEF\xBB\xBF") && text.find('\0') == kNowhere;
+  return Json::parse(is_fit ? text : "", nullptr, /*allow_exceptions=*/false);
 }
 
 // The text of a member of a valid JSON object.
@@ -48,33 +52,44 @@ std::optional<ToolCall> parse_json_call(std::string_view body, const std::string
   return std::nullopt;
 }
 
-bool allows_type(const Json& schema, const char* type) {
-  const Json& stated = member(schema, "type");
-  const Json& choices = member(schema, "anyOf");
-  return std::ranges::any_of(stated, [&](const Json& one) { return one == type; }) ||
-         std::ranges::any_of(choices, [&](const Json& choice) { return member(choice, "type") == type; });
+// The types that a schema allows; none if it does not say. Its references lead into `root`.
+void collect_types(const Json& schema, const Json& root, std::set<std::string>& types, int64_t& visits_left) {
+  if (--visits_left < 0) return;
+  for (const Json& type : member(schema, "type")) types.insert(to_plain_text(type));
+  for (const char* key : {"enum", "const"}) {
+    for (const Json& value : member(schema, key)) types.insert(value.type_name());
+  }
+  if (member(schema, "nullable") == true) types.insert("null");
+  if (schema.contains("properties")) types.insert("object");
+  for (const char* key : {"anyOf", "oneOf", "allOf"}) {
+    for (const Json& choice : member(schema, key)) collect_types(choice, root, types, visits_left);
+  }
+  if (!member(schema, "$ref").is_string()) return;
+  const std::string name = fs::path(schema["$ref"].get<std::string>()).filename();
+  for (const char* key : {"$defs", "definitions"})
+    collect_types(member(member(root, key), name), root, types, visits_left);
 }
 
-const Json& schema_of(const Json& tools, const std::string& function, const std::string& parameter) {
-  static const Json kNoSchema;
+std::set<std::string> types_of(const Json& tools, const std::string& function, const std::string& parameter) {
+  std::set<std::string> types;
+  int64_t visits_left = 200;  // references may form a loop
   for (const Json& tool : tools) {
     const Json& described = member(tool, "function").is_object() ? tool["function"] : tool;
+    const Json& root = member(described, "parameters");
     if (member(described, "name") == function)
-      return member(member(member(described, "parameters"), "properties"), parameter);
+      collect_types(member(member(root, "properties"), parameter), root, types, visits_left);
   }
-  return kNoSchema;
+  return types;
 }
 
 // The template prints scalars as Python does. What does not fit its type stays text, for the tool to judge.
-std::string as_json_value(std::string_view value, const Json& schema) {
-  const bool is_text =
-      allows_type(schema, "string") || !(schema.contains("type") || schema.contains("anyOf"));
-  const std::string word = lowercased(trimmed(value));
-  const bool may_be_null = !is_text || member(schema, "nullable") == true || allows_type(schema, "null");
-  if (may_be_null && (value == "None" || value == "null")) return "null";
+std::string as_json_value(std::string_view value, const std::set<std::string>& types) {
+  const bool is_text = types.empty() || types.contains("string");
+  if ((!is_text || types.contains("null")) && (value == "None" || value == "null")) return "null";
   if (is_text) return to_text(value);
+  std::string word = lowercased(trimmed(value));
   if (word == "true" || word == "false") return word;
-  return parsed(value).is_discarded() ? to_text(value) : std::string(trimmed(value));
+  return parsed(trimmed(value)).is_discarded() ? to_text(value) : std::string(trimmed(value));
 }
 
 // Takes `<tag=NAME>` off the text, and returns the name.
@@ -107,13 +122,36 @@ std::optional<ToolCall> parse_xml_call(std::string_view body, const Json& tools)
     std::string_view value = body.substr(0, end);
     if (value.starts_with('\n')) value.remove_prefix(1);
     if (value.ends_with('\n')) value.remove_suffix(1);
-    members.push_back(to_text(*parameter) + ": " + as_json_value(value, schema_of(tools, *name, *parameter)));
+    members.push_back(to_text(*parameter) + ": " + as_json_value(value, types_of(tools, *name, *parameter)));
     body = rest;
   }
   return ToolCall{*name, "{" + joined(members, ", ") + "}"};
 }
 
 }  // namespace
+
+// An ordered object takes quadratic time to build, and a template indents by depth.
+bool is_too_intricate(std::string_view json) {
+  constexpr size_t kDeepest = 40;
+  constexpr int64_t kMostMembers = 2000;
+  Shape members;
+  bool is_in_string = false;
+  for (size_t at = 0; at < json.size(); ++at) {
+    const char letter = json[at];
+    if (letter == '"') is_in_string = !is_in_string;
+    if (is_in_string) {
+      at += letter == '\\' ? 1 : 0;
+    } else if (letter == '{' || letter == '[') {
+      members.push_back(0);
+    } else if (!members.empty() && (letter == '}' || letter == ']')) {
+      members.pop_back();
+    } else if (!members.empty() && letter == ':' && ++members.back() > kMostMembers) {
+      return true;
+    }
+    if (members.size() > kDeepest) return true;
+  }
+  return false;
+}
 
 CallSyntax syntax_of(std::string_view printed, const std::string& name) {
   const auto has = [&](const std::string& part) { return printed.find(part) != kNowhere; };

@@ -21,6 +21,10 @@ struct ToolCall {
   std::string arguments;  // a JSON object, as text, so that no number is rounded
 };
 
+// Whether JSON from a model or a client nests so deeply, or has so large an object, that it could stall the
+// engine.
+bool is_too_intricate(std::string_view json);
+
 // From the way in which a template has printed a call of `name`.
 CallSyntax syntax_of(std::string_view printed, const std::string& name);
 

@@ -103,7 +103,7 @@ Turn TurnReader::read(bool is_whole) const {
   Turn turn;
   size_t from = past_spaces(text, 0);
   if (from == text.size() && !is_whole) return turn;
-  const bool opens_reasoning = find(kThinkOpen, text, from) == from;
+  const bool opens_reasoning = dialogue_.has_reasoning() && find(kThinkOpen, text, from) == from;
   if (!opens_reasoning && !starts_in_reasoning_) {
     read_content(text, 0, is_whole, turn);
     return turn;

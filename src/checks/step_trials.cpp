@@ -39,7 +39,7 @@ DrawRules mixed_rules(const Tensor& keys) {
           host_tensor<float>({1, 1, 0.6F, 1, 0.8F}),
           host_tensor<int32_t>({0, 0, 0, 40, 20}),
           host_tensor<int32_t>({0, 1, 0, 0, 0}),
-          {.greedy = true, .truncates = true, .largest_top_k = 40}};
+          {.greedy = true, .truncates = true}};
 }
 
 }  // namespace

@@ -59,8 +59,8 @@ void run_generate(const Arguments& arguments, Host& host) {
   const EpisodeOptions& of_episodes = options.rollout.episodes;
   const Encoder encoder = source.make_encoder(of_episodes.text_options(options.text),
                                               options.rollout.longest_text(source.spec()));
-  const EpisodeSetup episodes = of_episodes.setup(encoder, options.model.model,
-                                                  !options.reward.custom.empty(), world.leads(), host.files);
+  const EpisodeSetup episodes =
+      of_episodes.setup(encoder, options.model.model, options.reward, world.leads(), host.files);
   Rewards rewards = world.leads() ? options.reward.build(rank.line(), host.files) : Rewards();
   add_own_reward(episodes, rewards);
   const std::vector<Prompt> prompts = world.from_leader([&] {
@@ -120,7 +120,10 @@ void run_generate(const Arguments& arguments, Host& host) {
   if (!world.leads()) return;
   // An agent need not give a reward.
   const bool may_lack_rewards = options.reward.is_empty() && of_episodes.kind() == EpisodeKind::kAgent;
-  if (may_lack_rewards && tally.all_failed() && !tally.has_failed_episodes()) return;
+  if (may_lack_rewards && tally.all_failed()) {
+    tally.report_failed_episodes();
+    return;
+  }
   tally.report_failures();
   if (rewards.empty()) return;
   // Standard output stays valid JSON Lines where the samples went there.

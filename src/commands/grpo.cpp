@@ -158,8 +158,8 @@ class GrpoRank {
   Host& host_;
   Encoder encoder_ = source_.make_encoder(options_.rollout.episodes.text_options(options_.training.text),
                                           options_.rollout.longest_text(source_.spec()));
-  EpisodeSetup episodes_ = options_.rollout.episodes.setup(
-      encoder_, options_.training.model.model, !options_.reward.custom.empty(), job().leads(), host_.files);
+  EpisodeSetup episodes_ = options_.rollout.episodes.setup(encoder_, options_.training.model.model,
+                                                           options_.reward, job().leads(), host_.files);
   Rewards rewards_ = job().leads() ? build_rewards() : Rewards();
   Records<Prompt> prompts_ = read(options_.rollout.prompt_data, RowUse::kTraining, job());
   RlConfig config_ = loop_config();

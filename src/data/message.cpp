@@ -62,6 +62,7 @@ Json tool_calls_of(const Json& given, const std::string& where) {
     Json& function = call["function"];
     if (!field(function, "name").is_string()) reject_row(R"({} calls a tool with no "name")", where);
     const Json arguments = unwrapped(field(function, "arguments"), where + ".arguments");
+    function["name"] = Json(field(function, "name"));
     function["arguments"] = arguments.is_null() ? Json::object() : arguments;
   }
   return calls;

@@ -79,7 +79,9 @@ struct DrawNeeds {
 
   bool greedy = false;
   bool truncates = false;
-  int64_t largest_top_k = 0;
+  // Each set of needs has graphs of its own, so the value itself is not among them.
+  static constexpr int64_t kLargeTopK = 1024;
+  bool exceeds_large_top_k = false;
 };
 
 // How each row's token is drawn. Each is [rows] and dense.

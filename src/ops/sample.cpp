@@ -48,7 +48,7 @@ Tensor nearest_below_zero(const Tensor& values) {
 void include_rule(DrawNeeds& needs, const SamplingRule& rule) {
   needs.greedy = needs.greedy || rule.is_greedy();
   needs.truncates = needs.truncates || rule.truncates();
-  if (rule.truncates()) needs.largest_top_k = std::max(needs.largest_top_k, rule.top_k);
+  needs.exceeds_large_top_k |= rule.truncates() && rule.top_k > DrawNeeds::kLargeTopK;
 }
 
 Tensor last_kept_reference(const Tensor& scores, const DrawRules& rules) {

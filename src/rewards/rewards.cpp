@@ -126,16 +126,19 @@ void RewardTally::add_failed_episode(const std::string& reason) {
   if (failed_episodes_++ == 0) first_failed_episode_ = reason;
 }
 
+void RewardTally::report_failed_episodes(bool forgives_all) const {
+  if (failed_episodes_ == 0) return;
+  if (failed_episodes_ == samples_ && !forgives_all)
+    throw RewardFailure(formatted("every one of {} failed; the first: {}", counted(samples_, "episode"),
+                                  first_failed_episode_));
+  warn("{} of {} episodes failed, and have no reward; the first: {}", failed_episodes_, samples_,
+       first_failed_episode_);
+}
+
 void RewardTally::report_failures(bool forgives_all) const {
   if (timeouts_ > 0)
     warn("Math-Verify ran out of time on {} of {} answers, which count as wrong", timeouts_, samples_);
-  if (failed_episodes_ > 0) {
-    if (failed_episodes_ == samples_ && !forgives_all)
-      throw RewardFailure(formatted("every one of {} failed; the first: {}", counted(samples_, "episode"),
-                                    first_failed_episode_));
-    warn("{} of {} episodes failed, and have no reward; the first: {}", failed_episodes_, samples_,
-         first_failed_episode_);
-  }
+  report_failed_episodes(forgives_all);
   if (failures_ == 0) return;
   if (all_failed() && !forgives_all) {
     throw RewardFailure(

@@ -72,7 +72,8 @@ class RewardTally {
   // Warns of time-outs and of failed samples. If there are no others it throws RewardFailure, unless that is
   // forgiven.
   void report_failures(bool forgives_all = false) const;
-  bool has_failed_episodes() const { return failed_episodes_ > 0; }
+  // The part of that which is about episodes.
+  void report_failed_episodes(bool forgives_all = false) const;
   bool all_failed() const { return failures_ + failed_episodes_ == samples_; }
   static auto fields(auto& self) {
     return std::tie(self.samples_, self.unanswered_, self.timeouts_, self.failures_, self.first_failure_,

@@ -45,8 +45,8 @@ std::vector<AnswerGroup> Collector::with_penalties(Rollout rollout) {
   for (AnswerGroup& group : rollout.groups) {
     for (Trajectory& answer : group) {
       const int64_t limit = config_.rollout.most_tokens_after(answer.prompt_length);
-      answer.length_penalty = config_.overlong_penalty *
-                              overlong_penalty(answer.response_length(), limit, config_.overlong_buffer);
+      answer.length_penalty =
+          config_.overlong_penalty * overlong_penalty(answer.spent_tokens(), limit, config_.overlong_buffer);
       if (answer.raw_reward) round_.unfiltered_reward.add(*answer.raw_reward);
     }
   }
@@ -96,7 +96,7 @@ Json Collector::metrics_of(const std::vector<AnswerGroup>& groups) const {
   for (const AnswerGroup& group : groups) {
     means["zero_std_ratio"].add(has_equal_rewards(group));
     for (const Trajectory& trajectory : group) {
-      means["response_len"].add(trajectory.response_length());
+      means["response_len"].add(trajectory.spent_tokens());
       means["truncated_ratio"].add(trajectory.truncated());
       means["scored_ratio"].add(trajectory.raw_reward.has_value());
       if (trajectory.raw_reward) means["raw_reward"].add(*trajectory.raw_reward);

@@ -17,10 +17,10 @@ AgreedStep agree_on(const StepPlan& plan, const Mesh& mesh) {
   DrawNeeds needs;
   for (const StepPlan::Chunk& chunk : plan.chunks) ops::include_rule(needs, chunk.sequence->rule);
   Shape votes{plan.is_prefill ? 1 : 0, std::ssize(plan.chunks), needs.greedy ? 1 : 0, needs.truncates ? 1 : 0,
-              needs.largest_top_k};
+              needs.exceeds_large_top_k ? 1 : 0};
   if (mesh.layout().engine_ranks() > mesh.layout().tensor)
     votes = to_vector<int64_t>(mesh.engine_on_host().max(to_tensor(votes, at::kCPU)));
-  return {votes[0] != 0, {votes[1], {votes[2] != 0, votes[3] != 0, votes[4]}}};
+  return {votes[0] != 0, {votes[1], {votes[2] != 0, votes[3] != 0, votes[4] != 0}}};
 }
 
 }  // namespace
@@ -28,7 +28,11 @@ AgreedStep agree_on(const StepPlan& plan, const Mesh& mesh) {
 RolloutEngine::RolloutEngine(const Decoder& model, SamplingConfig sampling, const SchedulerLimits& limits)
     : model_(model),
       sampling_(std::move(sampling)),
-      scheduler_(limits, backend().profile().counts_shared_blocks,
+      // Without the kernel a step gathers each row's keys, and with a cache any number of rows may share
+      // them.
+      scheduler_(limits,
+                 backend().profile().counts_shared_blocks ||
+                     (limits.caches_prefixes && !backend().kernels().paged_decode),
                  model.spec().layers_with(Mixer::kDeltaNet) > 0),
       runner_(model, limits, sampling_.records_routes),
       // Running ahead computes a row too many for each answer that stops, which only a device makes up for.

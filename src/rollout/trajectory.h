@@ -19,6 +19,7 @@ struct EpisodeFacts {
 
   int64_t number = -1;  // none for a single answer
   int64_t turns = 0;
+  int64_t tokens = 0;  // of its turns and observations, on all branches
   int64_t tool_calls = 0;
   int64_t tool_errors = 0;
   int64_t forks = 0;
@@ -36,6 +37,8 @@ struct Trajectory {
   int64_t response_length() const { return std::ssize(tokens) + omitted_tokens - prompt_length; }
   bool truncated() const { return finish_reason == FinishReason::kLength; }
   bool is_episode() const { return episode.number >= 0; }
+  // What counts towards the limit on a response.
+  int64_t spent_tokens() const { return is_episode() ? episode.tokens : response_length(); }
   void for_each_branch(const auto& visit) const {
     for (const Trajectory& branch : branches) visit(branch);
     visit(*this);

@@ -30,9 +30,16 @@ void AgentEpisode::on_message(const Json& message) {
   if (!message.contains("request")) {
     Json outcome = message;
     // An agent may well exit with an error when it is refused a turn.
-    if (was_refused_ && member(message, "has_exited") == true) outcome.erase("failure");
+    const bool can_be_scored = !rules().needs_own_reward || member(message, "reward").is_number();
+    if (was_refused_ && can_be_scored && member(message, "has_exited") == true) outcome.erase("failure");
     end(outcome);
   } else if (message.contains("body")) {
+    // A client that has timed out asks again, and gets the turn that is under way.
+    if (is_abandoned_ && requests_.front()["body"] == message["body"]) {
+      requests_.front() = message;
+      is_abandoned_ = false;
+      return;
+    }
     requests_.push_back(message);
     accept_next();
   } else if (reply_ && requests_.front()["request"] == message["request"]) {
@@ -86,7 +93,7 @@ void AgentEpisode::accept(int64_t number, const std::string& body) {
                               : "the episode has reached its maximum context length; end it");
   }
   turn->max_new_tokens = std::min(turn->max_new_tokens, request.max_tokens.value_or(turn->max_new_tokens));
-  turn->stop_strings = request.reading.stop_strings;
+  turn->stop_strings = request.stop_strings();
   turn->ignores_stop_tokens = request.ignores_stop_tokens;
   reply_.emplace(number, std::move(request), turn->prompt, dialogue(), start().setup.model_name);
 }
@@ -100,6 +107,8 @@ void AgentEpisode::on_turn(Trajectory turn) {
     nodes_.push_back({history_of(reply_->request().variables, messages), record(turn, messages)});
     facts().tool_calls += std::ssize(said.calls);
     outbox().messages.push_back(reply_->take_message());
+    outbox().messages.back()["request"] = requests_.front()["request"];
+    was_refused_ = false;
   }
   reply_.reset();
   requests_.pop_front();

@@ -46,7 +46,8 @@ std::vector<AnswerGroup> ColocatedSampler::sample(std::span<const Draw> draws, c
   const bool fits_at_once = all <= std::min(episodes_.rules.most_open, replicas * limits.running_sequences);
   EpisodeDriver driver(
       episodes_, replicas,
-      config.is_multi_turn && !fits_at_once ? std::optional(limits.running_sequences) : std::nullopt);
+      config.is_multi_turn && !fits_at_once ? std::optional(limits.running_sequences) : std::nullopt,
+      std::exchange(episodes_played_, episodes_played_ + all));
   if (world().leads()) driver.add(draws, config);
   EngineLoop loop{.is_interactive = config.is_multi_turn, .weight_version = weight_version};
   loop.exchange = [&](std::vector<EngineReport> reports) {

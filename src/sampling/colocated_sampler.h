@@ -40,6 +40,7 @@ class ColocatedSampler final : public Sampler {
   const EpisodeSetup& episodes_;
   SchedulerLimits limits_;
   Progress progress_;
+  int64_t episodes_played_ = 0;           // no id is used twice, so a late message finds no episode
   std::optional<Resharding> resharding_;  // once it has been needed
 };
 

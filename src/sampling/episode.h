@@ -13,6 +13,7 @@ struct EpisodeRules {
   int64_t max_turns = 16;
   std::optional<int64_t> max_turn_tokens;
   int64_t max_observation_tokens = 2048;
+  bool needs_own_reward = false;  // the job trains, and has no other
   int64_t most_open = std::numeric_limits<int64_t>::max();
 };
 

@@ -7,6 +7,8 @@
 namespace onefold {
 namespace {
 
+constexpr double kQuickSeconds = 0.25;
+
 // The answers to one prompt are one request, which computes it once.
 bool joins(const Order& order, const Order& earlier) {
   const auto alike = [](const Order& one) {
@@ -27,9 +29,8 @@ void EpisodeDriver::add(std::span<const Draw> draws, const RolloutConfig& config
   // Equal numbers of episodes, even if that divides a group.
   const auto place = config.is_evaluation ? unopened_.begin() : unopened_.end();
   const int64_t all = std::ssize(draws) * config.answers;
-  const int64_t replicas = std::ssize(loads_);
-  for (int64_t replica = 0, episode = 0; replica < replicas; ++replica) {
-    for (const int64_t end = all * (replica + 1) / replicas; episode < end;) {
+  for (int64_t replica = 0, episode = 0; replica < replicas_; ++replica) {
+    for (const int64_t end = all * (replica + 1) / replicas_; episode < end;) {
       const int64_t first = episode % config.answers;
       const int64_t count = std::min(config.answers - first, end - episode);
       unopened_.insert(place, {ticket_of(draws[episode / config.answers], config), first, first + count,
@@ -39,15 +40,24 @@ void EpisodeDriver::add(std::span<const Draw> draws, const RolloutConfig& config
   }
 }
 
+Shape EpisodeDriver::active_loads() const {
+  Shape loads(replicas_);
+  for (const auto& [id, one] : open_)
+    loads[one.replica] += one.away && one.away->seconds() > kQuickSeconds ? 0 : 1;
+  return loads;
+}
+
 void EpisodeDriver::open_episodes() {
+  if (unopened_.empty()) return;
+  Shape loads = active_loads();
   while (!unopened_.empty() && std::ssize(open_) < setup_.rules.most_open) {
     Part& part = unopened_.front();
     // To the replica with the least to do, so that none idles while another has a backlog.
-    const auto idlest = std::ranges::min_element(loads_);
+    const auto idlest = std::ranges::min_element(loads);
     if (!part.replica && *idlest >= room_) return;
-    const int64_t replica = part.replica.value_or(idlest - loads_.begin());
+    const int64_t replica = part.replica.value_or(idlest - loads.begin());
     part.replica = replica;
-    ++loads_[replica];
+    ++loads[replica];
     const Group& group = groups_.at(part.ticket);
     const int64_t id = next_id_++;
     open_[id] = {Episode::open({id, part.next_sample, group.draw, group.config, setup_}), part.ticket,
@@ -58,10 +68,13 @@ void EpisodeDriver::open_episodes() {
 }
 
 void EpisodeDriver::empty_outbox(int64_t id) {
-  const auto& [episode, ticket, replica] = open_.at(id);
+  auto& [episode, ticket, replica, away] = open_.at(id);
   auto [request, messages, result] = episode->take_outbox();
   std::ranges::move(messages, std::back_inserter(messages_));
-  if (request) orders_[id] = {.replica = replica, .request = std::move(*request)};
+  if (request) {
+    orders_[id] = {.replica = replica, .request = std::move(*request)};
+    away.reset();
+  }
   if (!result) return;
 
   if (setup_.environment) {
@@ -69,7 +82,6 @@ void EpisodeDriver::empty_outbox(int64_t id) {
     orders_[id] = {Order::Kind::kAbort, replica, {.id = id}};
   }
   ++ended_;
-  --loads_[replica];
   const auto group = groups_.find(ticket);
   open_.erase(id);
   AnswerGroup& ended = group->second.ended;
@@ -84,6 +96,7 @@ void EpisodeDriver::empty_outbox(int64_t id) {
 void EpisodeDriver::receive(Trajectory turn) {
   const int64_t id = turn.request;
   if (!open_.contains(id)) return;
+  open_[id].away.emplace();
   open_[id].episode->on_turn(std::move(turn));
   empty_outbox(id);
 }
@@ -121,7 +134,6 @@ void EpisodeDriver::listen(double seconds) {
 }
 
 void EpisodeDriver::await_quick_calls() {
-  constexpr double kQuickSeconds = 0.25;
   constexpr double kShareOfTime = 0.1;
   for (send_messages(); are_calls_quick_ && setup_.environment && awaits_call();) {
     const Stopwatch watch;

@@ -18,10 +18,12 @@ class EpisodeDriver : NonCopyable {
     AnswerGroup group;
   };
 
-  // A replica with `room` episodes is given no more. Without that limit, what is added is divided evenly at
-  // once, so that timing does not decide which answers share a batch.
-  EpisodeDriver(const EpisodeSetup& setup, int64_t replicas, std::optional<int64_t> room)
-      : setup_(setup), room_(room), loads_(replicas) {}
+  // A replica with `room` episodes is given no more, not counting those that a slow call keeps away. Without
+  // that limit, what is added is divided evenly at once, so that timing does not decide which answers share a
+  // batch.
+  EpisodeDriver(const EpisodeSetup& setup, int64_t replicas, std::optional<int64_t> room,
+                int64_t first_id = 0)
+      : setup_(setup), room_(room), replicas_(replicas), next_id_(first_id) {}
 
   // An evaluation goes first.
   void add(std::span<const Draw> draws, const RolloutConfig& config);
@@ -55,9 +57,11 @@ class EpisodeDriver : NonCopyable {
     std::unique_ptr<Episode> episode;
     int64_t ticket;
     int64_t replica;
+    std::optional<Stopwatch> away = Stopwatch();  // from the engine
   };
 
   void open_episodes();
+  Shape active_loads() const;
   void empty_outbox(int64_t id);
   void send_messages();
   bool awaits_call() const;
@@ -66,14 +70,14 @@ class EpisodeDriver : NonCopyable {
 
   const EpisodeSetup& setup_;
   std::optional<int64_t> room_;
-  Shape loads_;  // open episodes, by replica
+  int64_t replicas_;
   std::map<int64_t, Group> groups_;
   std::list<Part> unopened_;
   std::map<int64_t, Open> open_;     // by id
   std::map<int64_t, Order> orders_;  // by id, so that their order is not that in which calls have ended
   Json messages_ = Json::array();
   std::vector<Played> played_;
-  int64_t next_id_ = 0;
+  int64_t next_id_;
   int64_t ended_ = 0;
   Stopwatch since_start_;
   double seconds_awaited_ = 0;

@@ -17,9 +17,11 @@ GroupRequest* MultiTurnEpisode::ask_for_turn(const std::optional<Place>& from, c
   context.insert(context.end(), more.begin(), more.end());
   const int64_t length = std::ssize(context);
   const int64_t prompt = from ? transcript_.prompt_length(*from) : length;
-  const int64_t room = std::min(prompt + config.most_tokens_after(prompt),
-                                config.longest_sequence(std::ssize(start().draw.prompt->tokens))) -
-                       length;
+  // A fork's past has been paid for on another branch.
+  asked_observation_ = from && transcript_.is_last(*from) ? std::ssize(more) : 0;
+  const int64_t room = std::min({prompt + config.most_tokens_after(prompt) - length,
+                                 config.longest_sequence(std::ssize(start().draw.prompt->tokens)) - length,
+                                 config.max_new_tokens - facts_.tokens - asked_observation_});
   const bool is_first = facts_.turns == 0;
   if (is_first && length > longest_opening()) refused_opening_ = length;
   if (facts_.turns >= rules().max_turns || room < 1 || (is_first && length > longest_opening())) {
@@ -27,11 +29,17 @@ GroupRequest* MultiTurnEpisode::ask_for_turn(const std::optional<Place>& from, c
     return nullptr;
   }
   asked_from_ = from;
-  GroupRequest& request = ask(std::move(context), std::min(room, rules().max_turn_tokens.value_or(room)));
+  allowed_tokens_ = std::min(room, rules().max_turn_tokens.value_or(room));
+  GroupRequest& request = ask(std::move(context), allowed_tokens_);
   if (!from) request.shared_tokens = dialogue().shared_length(request.prompt);
   // Noise is keyed by position, and an agent that asks again wants another answer.
   if (!is_first) request.key = request.key / "turn" / facts_.turns;
   return &request;
+}
+
+std::span<const TokenId> MultiTurnEpisode::without_end(const Trajectory& turn) const {
+  return turn.response().first(turn.response().size() -
+                               (dialogue().is_stop_token(turn.tokens.back()) ? 1 : 0));
 }
 
 MultiTurnEpisode::Place MultiTurnEpisode::record(const Trajectory& turn, const Json& messages) {
@@ -41,15 +49,20 @@ MultiTurnEpisode::Place MultiTurnEpisode::record(const Trajectory& turn, const J
     stories_.push_back({.prompt_messages = asked_from_ ? stories_[asked_from_->branch].prompt_messages
                                                        : std::ssize(messages) - 1});
   }
-  const auto said =
-      turn.response().first(turn.response().size() - (dialogue().is_stop_token(turn.tokens.back()) ? 1 : 0));
+
   stories_[place.branch].messages = messages;
-  stories_[place.branch].last_turn = dialogue().encoder().decode(said, /*keep_special_tokens=*/false);
+  stories_[place.branch].last_turn =
+      dialogue().encoder().decode(without_end(turn), /*keep_special_tokens=*/false);
 
   ++facts_.turns;
   facts_.context_tokens += turn.prompt_length;
   facts_.cached_tokens += turn.cached_tokens;
-  facts_.limit = turn.truncated() ? Limit::kTokens : Limit::kNone;
+  facts_.tokens += asked_observation_ + turn.response_length();
+  // An agent that asks for fewer tokens has hit no limit of ours.
+  const bool is_cut_off = turn.truncated() && turn.response_length() == allowed_tokens_;
+  facts_.limit = is_cut_off ? Limit::kTokens : Limit::kNone;
+  transcript_.branches()[place.branch].finish_reason =
+      is_cut_off ? FinishReason::kLength : FinishReason::kStop;
   return place;
 }
 

@@ -21,6 +21,7 @@ class MultiTurnEpisode : public Episode {
   void tell(const char* action, Json message = Json::object());
   // Asks for a turn after the tokens up to `from`, and `more`. Null if a limit leaves no room for one.
   GroupRequest* ask_for_turn(const std::optional<Place>& from, const TokenIds& more);
+  std::span<const TokenId> without_end(const Trajectory& turn) const;
   // The turn that was asked for last. `messages` end with it.
   Place record(const Trajectory& turn, const Json& messages);
   // `outcome` has the environment's "reward" and its state as "environment", or a "failure".
@@ -41,7 +42,11 @@ class MultiTurnEpisode : public Episode {
 
   Transcript transcript_;
   std::vector<Story> stories_;
+  // Of the turn that was asked for last.
   std::optional<Place> asked_from_;
+  int64_t asked_observation_ = 0;
+  int64_t allowed_tokens_ = 0;
+
   int64_t last_branch_ = 0;
   int64_t refused_opening_ = 0;  // its length
   EpisodeFacts facts_{.number = (start().draw.group * start().config.answers) + start().sample};

@@ -37,8 +37,7 @@ void ToolEpisode::on_turn(Trajectory turn) {
   // A gym reads the turn as it was written.
   const bool is_gym = rules().kind == EpisodeKind::kGym;
   TurnReader reader(dialogue(), turn.prompt(), {.is_chat = !is_gym, .tools = member(variables_, "tools")});
-  reader.add(
-      turn.response().first(turn.response().size() - (dialogue().is_stop_token(turn.tokens.back()) ? 1 : 0)));
+  reader.add(without_end(turn));
   const Turn said = reader.read(/*is_whole=*/true);
   messages_.push_back(said.message());
   place_ = record(turn, messages_);
@@ -70,7 +69,7 @@ void ToolEpisode::observe(Json observations) {
 
 void ToolEpisode::on_message(const Json& message) {
   if (message.contains("failure") || awaited_ == Awaited::kClose) {
-    end(message);
+    end(failure_.empty() ? message : Json{{"failure", failure_}});
     return;
   }
   try {
@@ -85,20 +84,18 @@ void ToolEpisode::on_message(const Json& message) {
       observe(message["messages"]);
     }
   } catch (const BadRow& error) {
-    end({{"failure", error.what()}});
+    failure_ = error.what();
+    close();
   } catch (const TextTooLong&) {
     facts().limit = Limit::kTokens;
-    if (place_) {
-      close();
-    } else {
-      end({{"failure", "its prompt is too long; raise --rollout-max-prompt-len"}});
-    }
+    if (!place_) failure_ = "its prompt is too long; raise --rollout-max-prompt-len";
+    close();
   }
 }
 
 void ToolEpisode::close() {
   if (rules().kind == EpisodeKind::kTools) {
-    end({});
+    end({{"failure", failure_}});
   } else {
     call("close", Awaited::kClose);
   }

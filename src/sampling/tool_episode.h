@@ -26,6 +26,7 @@ class ToolEpisode final : public MultiTurnEpisode {
   Json variables_;
   std::optional<Place> place_;
   Awaited awaited_ = Awaited::kTurn;
+  std::string failure_;  // of ours, after which the environment is still closed
 };
 
 }  // namespace onefold

@@ -10,7 +10,7 @@ Transcript::Place Transcript::add(const std::optional<Place>& from, const Trajec
   if (from && (from->length > turn.prompt_length ||
                !std::ranges::equal(tokens_to(*from), turn.prompt().first(from->length))))
     fail("a turn was not sampled after its episode's tokens");
-  const bool extends = from && from->length == std::ssize(branches_[from->branch].tokens);
+  const bool extends = from && is_last(*from);
   if (!extends) branches_.push_back({.prompt_length = from ? prompt_length(*from) : turn.prompt_length});
   const int64_t number = extends ? from->branch : std::ssize(branches_) - 1;
   Trajectory& branch = branches_[number];
@@ -25,7 +25,6 @@ Transcript::Place Transcript::add(const std::optional<Place>& from, const Trajec
   append(branch.logprobs, turn.logprobs);
   append(branch.cutoffs, turn.cutoffs);
   append(branch.versions, turn.versions);
-  branch.finish_reason = turn.finish_reason;
   return {number, std::ssize(branch.tokens)};
 }
 

@@ -18,6 +18,9 @@ class Transcript {
   std::span<const TokenId> tokens_to(const Place& place) const {
     return std::span(branches_[place.branch].tokens).first(place.length);
   }
+  bool is_last(const Place& place) const {
+    return place.length == std::ssize(branches_[place.branch].tokens);
+  }
   int64_t prompt_length(const Place& place) const { return branches_[place.branch].prompt_length; }
 
   // `turn` is the engine's answer to a prompt that begins with the tokens up to `from`, if there is one.

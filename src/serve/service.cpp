@@ -76,7 +76,7 @@ Order Service::accept(const Json& message) {
                                 .rule = request.rule,
                                 .id = next_id_,
                                 .ignores_stop_tokens = request.ignores_stop_tokens,
-                                .stop_strings = request.reading.stop_strings,
+                                .stop_strings = request.stop_strings(),
                                 .streams = request.streams,
                                 .shared_tokens = dialogue_.shared_length(prompt)}};
   loads_[order.replica] += request.choices;

@@ -62,7 +62,9 @@ class ByteTokenizer final : public Tokenizer {
   }
   std::map<std::string, TokenId> control_tokens() const override {
     std::map<std::string, TokenId> tokens;
-    for (TokenId id = kStart; id < kFirstPiece; ++id) tokens[texts_[id]] = id;
+    // Where one piece spells a whole call, its delimiters have to count as text.
+    const TokenId end = texts_.back().starts_with(texts_[kCall]) ? kCall : kFirstPiece;
+    for (TokenId id = kStart; id < end; ++id) tokens[texts_[id]] = id;
     return tokens;
   }
   std::optional<TokenId> end_token() const override { return kEnd; }

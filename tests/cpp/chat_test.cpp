@@ -19,7 +19,8 @@ class ChatTest : public CpuTest {
   static Json tools() {
     return Json::parse(
         R"([{"function": {"name": "f", "parameters": {"properties": {"code": {"type": "string"},
-        "n": {"type": "integer"}, "on": {"type": "boolean"}, "all": {"type": ["array", "null"]}}}}}])");
+        "n": {"type": "integer"}, "on": {"type": "boolean"}, "all": {"type": ["array", "null"]},
+        "at": {"$ref": "#/$defs/Place"}}, "$defs": {"Place": {"oneOf": [{"type": "object"}]}}}}}])");
   }
 
   using Calls = std::vector<ToolCall>;
@@ -41,6 +42,7 @@ TEST_F(ChatTest, WhatIsMalformedSpelledOutOrOnlyThoughtIsNoCall) {
   for (const std::string& text :
        {"<tool|_call>" + call + "</tool|_call>", "<tool_call>" + call, "<tool_call>" + call + "x</tool_call>",
         std::string(R"(<tool_call>{"name": "f", "arguments": 1}</tool_call>)"),
+        "<tool_call>\xEF\xBB\xBF" + call + "</tool_call>", "<tool_call>" + call + '\0' + "x</tool_call>",
         "<tool_call>" + std::string(5000, '[') + "</tool_call>"}) {
     EXPECT_TRUE(read(kHermesForm, text).calls.empty()) << text;
     EXPECT_EQ(read(kHermesForm, text).content, replaced(text, "|", ""));
@@ -53,15 +55,20 @@ TEST_F(ChatTest, WhatIsMalformedSpelledOutOrOnlyThoughtIsNoCall) {
 }
 
 TEST_F(ChatTest, XmlValuesAreTypedByTheSchemaAndLoseOneNewlineASide) {
-  const Turn turn = read(
-      kXmlForm,
-      "<tool_call>\n<function=f>\n<parameter=code>\n\n  x = '</parameter>'\n\n</parameter>\n"
-      "<parameter=n>\n12\n</parameter>\n<parameter=on>\nTrue\n</parameter>\n"
-      "<parameter=all>\n[1, 2]\n</parameter>\n<parameter=other>\n7\n</parameter>\n</function>\n</tool_call>");
+  const Turn turn =
+      read(kXmlForm,
+           "<tool_call>\n<function=f>\n<parameter=code>\n\n  x = '</parameter>'\n\n</parameter>\n"
+           "<parameter=n>\n12\n</parameter>\n<parameter=on>\nTrue\n</parameter>\n"
+           "<parameter=all>\n[1, "
+           "2]\n</parameter>\n<parameter=other>\n7\n</parameter><parameter=at>{}</parameter>\n</function>\n</"
+           "tool_call>");
   ASSERT_EQ(turn.calls.size(), 1);
-  EXPECT_EQ(
-      Json::parse(turn.calls[0].arguments),
-      (Json{{"code", "\n  x = '</parameter>'\n"}, {"n", 12}, {"on", true}, {"all", {1, 2}}, {"other", "7"}}));
+  EXPECT_EQ(Json::parse(turn.calls[0].arguments), (Json{{"code", "\n  x = '</parameter>'\n"},
+                                                        {"n", 12},
+                                                        {"on", true},
+                                                        {"all", {1, 2}},
+                                                        {"other", "7"},
+                                                        {"at", Json::object()}}));
 }
 
 TEST_F(ChatTest, ALlamaCallIsTheWholeTurn) {

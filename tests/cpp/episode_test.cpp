@@ -79,22 +79,23 @@ class EpisodeTest : public CpuTest {
   }
 
   std::vector<Trajectory> play(EpisodeKind kind, int64_t seed) {
-    const EpisodeSetup setup{{kind, between(1, 6), between(1, 9), between(4, 30), between(1, 9)},
-                             std::make_unique<Dialogue>(encoder),
-                             std::make_unique<RandomEnvironment>(seed)};
+    const EpisodeSetup setup{
+        {kind, between(1, 6), between(2, 30), between(4, 30), /*needs_own_reward=*/false, between(1, 9)},
+        std::make_unique<Dialogue>(encoder),
+        std::make_unique<RandomEnvironment>(seed)};
     const RolloutConfig config{
         .sampling = {{}, {ByteTokenizer::kEnd}, model->spec().experts.count > 0, setup.token_texts()},
         .answers = 3,
-        .max_new_tokens = between(20, 200),
+        .max_new_tokens = between(20, 120),
         .is_multi_turn = true,
-        .prompt_growth = 150,
-        .prompt_limit = 150};
+        .prompt_growth = 60,
+        .prompt_limit = 60};
     const std::vector<Prompt> prompts(2, {.tokens = encoder.rendered("<|im_start|>user\nGo<|im_end|>\n"),
                                           .messages = Json::array(),
                                           .template_variables = Json::object()});
     std::vector<Draw> draws = draw_each(prompts, RandomKey(seed));
     draws[1].group = 1;
-    const int64_t block = between(1, 16);
+    const int64_t block = between(1, 3);
     RolloutEngine engine(
         *model, config.sampling,
         limits_for(10, 2, config,
@@ -132,9 +133,8 @@ class EpisodeTest : public CpuTest {
       head[token][0] = 0;
   }
 
-  // Llama's syntax needs no delimiter, so one token can be a call.
-  Encoder encoder = ByteTokenizer::encoder(R"({"name": "NAME", "parameters": ARGUMENTS})",
-                                           {R"({"name": "f", "parameters": {}})"});
+  Encoder encoder =
+      ByteTokenizer::encoder(kHermesForm, {R"(<tool_call>{"name": "f", "arguments": {}}</tool_call>)"});
   std::unique_ptr<Decoder> model;
   Sampled sampled;
   int64_t preemptions = 0;

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -125,6 +126,43 @@ def check_twin_by_default(stand_in, name, options, **settings):
     assert "), bfloat16" in report, report
     assert_sampler_is_near_trainer(options["output_dir"])
     return report
+
+
+GYM = """
+class Echo:
+    def __init__(self, config):
+        pass
+
+    def reset(self, request):
+        return "Say something.", {}, ""
+
+    def step(self, messages):
+        return "More.", sum(map(ord, messages[-1]["content"])) % 7, False, {}
+"""
+
+
+def check_episodes(stand_in, model, folder, **settings):
+    """Each turn goes on from keys and states that replayed steps have left, one step ahead of the host."""
+    (folder / "gym.py").write_text(GYM)
+    options = EXACT | {
+        "model": model,
+        "prompt_data": write_rows(folder / "rows.jsonl", [{"env_config": {"n": 1}}]),
+        "gym_env": f"{folder / 'gym.py'}:Echo",
+        "rollout_batch_size": 1,
+        "n_samples_per_prompt": 2,
+        "max_turns": 2,
+        "rollout_max_turn_len": 4,
+        "rollout_max_response_len": 100,
+        "rollout_max_prompt_len": 100,
+    }
+    onefold.grpo(**options, output_dir=folder / "cpu")
+    report = run_on(stand_in, "grpo", options | {"output_dir": folder / "run"}, **settings).stderr
+    assert_nothing_fell_back(stand_in, report)
+    assert_graphs_replayed(stand_in, 1)
+    assert_same_samples(folder / "run", folder / "cpu", 1)
+    ours, theirs = (metrics_of(folder / name)[0] for name in ("run", "cpu"))
+    assert ours["train/grad_norm"] == pytest.approx(theirs["train/grad_norm"], rel=1e-4)
+    assert ours["rollout/cached_token_ratio"] > 0.3
 
 
 def check_quickstart_grpo(stand_in, folder, **settings):

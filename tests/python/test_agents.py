@@ -138,7 +138,7 @@ try:
     sys.exit("a wrong key was taken")
 except urllib.error.HTTPError as error:
     assert error.code == 401
-ask(messages)
+ask(messages, max_tokens=1)
 if n == 1:
     raise KeyError("broken")
 if n == 2:

@@ -11,6 +11,7 @@ from jobs_on_devices import (
     assert_graphs_replayed,
     assert_nothing_fell_back,
     assert_same_gradients,
+    check_episodes,
     check_offload_is_pinned_and_overlapped,
     check_quickstart_grpo,
     check_twin_by_default,
@@ -60,3 +61,7 @@ def test_offload_is_pinned_and_memory_comes_in_expandable_segments(cuda, model, 
 
 def test_the_offline_quickstarts_grpo(cuda, tmp_path):
     check_quickstart_grpo(cuda, tmp_path)
+
+
+def test_episodes_of_a_hybrid_give_the_cpus_samples(cuda, model_of, tmp_path):
+    check_episodes(cuda, model_of(MOE), tmp_path)

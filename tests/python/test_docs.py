@@ -58,7 +58,8 @@ def make_runs_named_in(words):
 
 
 def run_command(words):
-    if words[0] in ("recipes", "quickstart"):
+    # The last two would not end. They have tests of their own.
+    if words[0] in ("recipes", "quickstart", "serve", "chat"):
         assert subprocess.run([*COMMAND, *words, "--help"], timeout=300).returncode == 0
         return
     if words[0] in ("sft", "grpo") and NEEDS_A_CLUSTER.search(" ".join(words)):

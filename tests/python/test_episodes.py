@@ -348,7 +348,7 @@ def test_a_gym_waits_for_no_other_and_a_cut_turn_gets_its_end(model, tmp_path):
     (tmp_path / "ends").mkdir()
     rows = [{"n": n, "env_config": {"system": "Play.", "folder": str(tmp_path / "ends")}} for n in range(4)]
     options = {"gym_env": f"{tmp_path / 'gym.py'}:Guess", "rollout_max_turn_len": 5, "ignore_eos": True}
-    lines = play(model, rows, n_samples_per_prompt=1, **options)
+    lines = play(model, rows, n_samples_per_prompt=1, rollout_max_running=1, **options)
     tokenizer = load_tokenizer(model)
     assert len({line["messages"][1]["content"] for line in lines}) == 4
     for line in lines:
@@ -377,6 +377,50 @@ def test_a_gym_waits_for_no_other_and_a_cut_turn_gets_its_end(model, tmp_path):
         multi_turn_scheduler="gym_scheduler",
     )
     assert metrics_of(tmp_path / "run")[0]["rollout/reward/Guess"] == 0.5
+
+
+AWKWARD = """
+import multiprocessing, os, random, sqlite3
+
+from sibling import Score
+
+DATABASE = sqlite3.connect(os.path.join(os.path.dirname(__file__), "shared.db"))
+DATABASE.execute("select * from sqlite_master")
+LOADED_IN = os.getpid()
+
+
+class Game:
+    def __init__(self):
+        self.lock, self.table, self.unused = multiprocessing.Lock(), os.urandom(2 << 20), random.random()
+
+    def reset(self):
+        assert LOADED_IN == os.getpid()
+        self.score = Score(random.random())
+"""
+
+
+def test_an_environment_need_not_survive_a_fork_or_a_pickle_and_draws_alike_on_any_worker(caller, tmp_path):
+    (tmp_path / "game.py").write_text(AWKWARD)
+    (tmp_path / "sibling.py").write_text("class Score(float): pass")
+
+    def score(environments):
+        return [environment.score for environment in environments]
+
+    options = {"environment": f"{tmp_path / 'game.py'}:Game", "reward": score, "max_turns": 1}
+    fresh, reused = (
+        [line["reward"] for line in play(caller, ROWS[:1], episode_workers=workers, **options)]
+        for workers in (4, 1)
+    )
+    assert fresh == reused
+    assert len(set(fresh)) == 4
+
+
+def test_a_gym_that_fails_is_still_closed(model, tmp_path):
+    (tmp_path / "gym.py").write_text(GYM.replace("0.25", "1 / 0"))
+    rows = [{"n": 1, "env_config": {"system": "", "folder": str(tmp_path)}}]
+    with pytest.raises(onefold.FailedError, match=r"step\(\) raised ZeroDivisionError.*gym.py line"):
+        play(model, rows, gym_env=f"{tmp_path / 'gym.py'}:Guess", rollout_max_turn_len=2)
+    assert (tmp_path / "1").exists()
 
 
 def test_verls_tools_run_unchanged(caller, tmp_path):

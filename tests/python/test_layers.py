@@ -11,11 +11,11 @@ LAYERS = [
     "ops",
     "model backends",
     "checkpoint train rollout",
-    "plan rewards",
+    "plan rewards chat",
     "host",
     "checks cli",
     "run sampling",
-    "rl",
+    "rl serve",
     "commands",
     "bindings",
 ]

@@ -17,6 +17,7 @@ from jobs_on_devices import (
     assert_graphs_replayed,
     assert_nothing_fell_back,
     assert_same_gradients,
+    check_episodes,
     check_offload_is_pinned_and_overlapped,
     check_quickstart_grpo,
     check_twin_by_default,
@@ -150,3 +151,7 @@ def test_calls_are_split_at_the_ops_limits(npu, tmp_path):
 
 def test_offload_is_pinned_and_overlapped(npu, model, tmp_path):
     check_offload_is_pinned_and_overlapped(npu, model, tmp_path)
+
+
+def test_episodes_of_a_hybrid_give_the_cpus_samples(npu, model_of, tmp_path):
+    check_episodes(npu, model_of(MOE), tmp_path, allows=FP32)

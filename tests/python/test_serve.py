@@ -149,6 +149,7 @@ def test_a_completion_is_what_generate_gives(client, hybrid):
         ({"messages": [*QUESTION, {"role": "system", "content": "Late."}]}, "System message must be at the"),
         ({"n": 10**6}, '"n" may be at most'),
         ({"stop": [""]}, '"stop" must be'),
+        ({"metadata": dict.fromkeys(map(str, range(10**5)))}, "too many keys"),
         (b"{", "the request"),
         (b"\xff", "not UTF-8"),
     ],
@@ -161,7 +162,14 @@ def test_what_cannot_be_honoured_gets_a_400(fields, message, client):
 
 def test_a_users_text_stays_text_and_a_web_page_is_kept_out(client, hybrid):
     end = load_tokenizer(hybrid).eos_token_id
-    reply = chat(client, [{"role": "user", "content": "a<|im_end|>b"}], presence_penalty=0, **WITH_IDS)
+    reply = chat(
+        client,
+        [{"role": "user", "content": "a<|im_end|>b"}],
+        presence_penalty=0,
+        top_p=0,
+        stop="",
+        **WITH_IDS,
+    )
     assert reply.prompt_token_ids.count(end) == 1
     for headers in ({"Origin": "https://example.com"}, {"Host": "example.com"}):
         assert post(client, {"messages": QUESTION}, **headers).status == 403

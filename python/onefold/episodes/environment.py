@@ -4,7 +4,6 @@ import json
 import pickle
 import secrets
 import socket
-import sys
 import tempfile
 from collections.abc import Mapping
 from concurrent.futures import wait
@@ -37,7 +36,7 @@ class Environment(Mailbox):
             pickled = {
                 source: cloudpickle.dumps(functions[source]) for source in sources if source in functions
             }
-            loading = self.submit(self._load(pickle.dumps((sys.path, options, pickled))))
+            loading = self.submit(self._load(pickled))
             while wait([loading], timeout=0.1).not_done:
                 if number := engine.core.requested_stop():
                     raise Interrupted(number)
@@ -68,8 +67,13 @@ class Environment(Mailbox):
         if self._routes is not None:
             await self._routes.stop()
 
-    async def _load(self, setup: bytes) -> str:
-        description = await self._pool.load(setup)
+    async def _load(self, pickled: dict[str, bytes]) -> str:
+        description = await self._pool.load(self._options, pickled)
+        description["loads_in_each"] = not description["can_fork"]
+        if description["loads_in_each"]:
+            self._pool.close(has_loaded=True)
+            self._pool = WorkerPool(loads_in_each=True)
+            await self._pool.load(self._options, pickled)
         worker = await self._pool.take()
         description |= await worker.ask({"do": "describe"}, SECONDS_TO_LOAD, "loading")
         self._pool.give_back(worker)

@@ -1,22 +1,19 @@
 """What a worker does for its episode, by the contract of the user's code. Each public method is an action."""
 
 import asyncio
-import base64
-import contextlib
 import functools
 import inspect
 import json
 import math
-import pickle
+import random
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-import cloudpickle
-
 from onefold.episodes import other_stacks
+from onefold.episodes.copies import packed
 from onefold.episodes.schemas import Schema, schema_of
 from onefold.mailbox import Message
 from onefold.rewards.forms import as_number
@@ -73,20 +70,13 @@ def _bounded(text: str, most_tokens: int) -> str:
     return text if len(text) <= 2 * half else f"{text[:half]}[...cut...]{text[-half:]}"
 
 
-def _pickled(environment: Any) -> str:
-    """A copy for the rewards' processes, without what cannot leave this one, such as a connection."""
-    module = sys.modules.get(type(environment).__module__)
-    if module is not None and module.__name__.startswith("onefold_user_"):
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        return base64.b64encode(cloudpickle.dumps(environment)).decode()
-    except (TypeError, pickle.PicklingError):
-        attributes = {}
-        for name in dir(environment):
-            with contextlib.suppress(Exception):
-                if not name.startswith("__"):
-                    attributes[name] = pickle.loads(cloudpickle.dumps(getattr(environment, name)))
-        return _pickled(SimpleNamespace(**attributes))
+def seed_generators(seed: int) -> None:
+    """Forked workers would all draw the same numbers, and a resumed run others."""
+    random.seed(seed)
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
 
 
 class ToolPlayer:
@@ -121,7 +111,10 @@ class ToolPlayer:
         name = None if None in self._factories else row.pop("environment", None)
         if name not in self._factories:
             raise ValueError(f'the row\'s "environment" is {name!r}, and not one of {list(self._factories)}')
+        # Whether this worker has to make the instance must not change what the episode draws.
+        seed = random.getrandbits(32)
         self._choose(name)
+        seed_generators(seed)
         parameters = inspect.signature(self._environment.reset).parameters
         if not any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
             row = {key: value for key, value in row.items() if key in parameters}
@@ -146,7 +139,7 @@ class ToolPlayer:
         get_reward = getattr(self._environment, "get_reward", lambda: None)
         return {
             "reward": finite_reward(_called(get_reward)),
-            "environment": _pickled(self._environment) if self._keeps_environments else None,
+            "environment": packed(self._environment) if self._keeps_environments else None,
         }
 
     def _choose(self, name: Any) -> None:
@@ -204,7 +197,8 @@ class GymPlayer:
         return {"is_done": False, "messages": [{"role": "user", "content": content}]}
 
     def close(self) -> Message:
-        _called(getattr(self._gym, "close", lambda: None))
+        gym, self._gym = self._gym, None
+        _called(getattr(gym, "close", lambda: None))
         return {"reward": finite_reward(self._reward)}
 
 

@@ -5,12 +5,14 @@ import contextlib
 import itertools
 import json
 import os
+import pickle
 import signal
 import socket
 import subprocess
 import sys
 from dataclasses import dataclass
 
+from onefold.episodes.options import Options
 from onefold.mailbox import Message, as_json
 
 # Loading may import large libraries, so it has a limit of its own.
@@ -48,7 +50,8 @@ class Worker:
 
 
 class WorkerPool:
-    def __init__(self) -> None:
+    def __init__(self, loads_in_each: bool = False) -> None:
+        self.loads_in_each = loads_in_each
         self._numbers = itertools.count()
         self._idle: list[Worker] = []
         self._setup, their_setup = socket.socketpair()
@@ -65,10 +68,11 @@ class WorkerPool:
                 start_new_session=True,
             )
 
-    async def load(self, pickled_setup: bytes) -> Message:
+    async def load(self, options: Options, pickled: dict[str, bytes]) -> Message:
+        setup = pickle.dumps((sys.path, options, pickled, self.loads_in_each))
         parent = await _connected(-1, self._setup)
         with contextlib.closing(parent.requests):
-            return await parent.ask(pickled_setup, SECONDS_TO_LOAD, "loading")
+            return await parent.ask(setup, SECONDS_TO_LOAD, "loading")
 
     async def take(self) -> Worker:
         while self._idle and self._idle[-1].replies.at_eof():
@@ -79,7 +83,15 @@ class WorkerPool:
         ours, theirs = socket.socketpair()
         with theirs:
             socket.send_fds(self._control, [str(number).encode()], [theirs.fileno()])
-        return await _connected(number, ours)
+        worker = await _connected(number, ours)
+        try:
+            # So that a call's deadline does not count the loading.
+            if self.loads_in_each:
+                await worker.ask({"do": "describe"}, SECONDS_TO_LOAD, "loading")
+        except BaseException:
+            self.end(worker)
+            raise
+        return worker
 
     def give_back(self, worker: Worker) -> None:
         self._idle.append(worker)

@@ -1,12 +1,12 @@
 """Calls a reward function in the form that its parameter names show: TRL's, verl's or slime's."""
 
 import asyncio
-import base64
 import inspect
 import numbers
-import pickle
 from types import SimpleNamespace
 from typing import Any
+
+from onefold.episodes.copies import Environments
 
 Sample = dict[str, Any]
 
@@ -56,9 +56,7 @@ class RewardCaller:
         if all("prompt_messages" in sample for sample in samples):
             arguments["messages"] = [sample["messages"] for sample in samples]
         if any("pickled_environment" in sample for sample in samples):
-            arguments["environments"] = [
-                pickle.loads(base64.b64decode(sample["pickled_environment"])) for sample in samples
-            ]
+            arguments["environments"] = Environments([sample["pickled_environment"] for sample in samples])
         return arguments
 
     def _completion_of(self, sample: Sample) -> Any:

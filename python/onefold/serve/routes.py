@@ -3,17 +3,25 @@
 import asyncio
 import contextlib
 import itertools
+import logging
 import socket
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from aiohttp import web
+from aiohttp import http, web
 
 from onefold.mailbox import Message, as_json
 
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+_SECONDS_FOR_A_CLIENT = 60
+
+# The error for malformed HTTP quotes the line, which may be the one with the key.
+_LOG = logging.getLogger(__name__)
+_LOG.addFilter(
+    lambda record: not (record.exc_info and isinstance(record.exc_info[1], http.HttpProcessingError))
+)
 
 
 class ApiError(Exception):
@@ -51,11 +59,12 @@ class Routes:
         # Relax's agents differ on whether their base URL has the version.
         for base in ("/v1", ""):
             application.router.add_get(f"{base}/models", self._models)
+            application.router.add_get(f"{base}/models/{{name:.+}}", self._models)
             application.router.add_post(f"{base}/chat/completions", self._complete)
             if self.has_completions:
                 application.router.add_post(f"{base}/completions", self._complete)
         self._runner = web.AppRunner(
-            application, handler_cancellation=True, access_log=None, shutdown_timeout=1
+            application, handler_cancellation=True, logger=_LOG, access_log=None, shutdown_timeout=1
         )
         await self._runner.setup()
         await web.SockSite(self._runner, listener, backlog=socket.SOMAXCONN).start()
@@ -82,7 +91,7 @@ class Routes:
     async def _models(self, request: web.Request) -> web.Response:
         self.admit(request)
         model = {"id": self.model, "object": "model", "created": self._started, "owned_by": "onefold"}
-        return _json_response({"object": "list", "data": [model]})
+        return _json_response(model if request.match_info else {"object": "list", "data": [model]})
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         client = self.admit(request)
@@ -104,11 +113,10 @@ class Routes:
             self.post(client | {"request": number})
 
     async def _read(self, request: web.Request) -> str:
-        seconds = 60
         try:
-            return (await asyncio.wait_for(request.read(), seconds)).decode("utf-8-sig")
+            return (await asyncio.wait_for(request.read(), _SECONDS_FOR_A_CLIENT)).decode("utf-8-sig")
         except asyncio.TimeoutError:
-            raise ApiError(408, f"the request's body took more than {seconds} s") from None
+            raise ApiError(408, f"the request's body took more than {_SECONDS_FOR_A_CLIENT} s") from None
         except UnicodeDecodeError:
             raise ApiError(400, "the request is not UTF-8") from None
         except web.HTTPRequestEntityTooLarge:
@@ -125,11 +133,12 @@ async def _respond(request: web.Request, replies: asyncio.Queue[Message]) -> web
     if "body" in message:
         return _json_response(message["body"], message["status"])
     stream = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-    with contextlib.suppress(ConnectionError):
+    with contextlib.suppress(ConnectionError, asyncio.TimeoutError):
         await stream.prepare(request)
         while True:
             chunks = message.get("chunks") or [message["body"]]
-            await stream.write(b"".join(b"data: " + as_json(chunk) + b"\n\n" for chunk in chunks))
+            events = b"".join(b"data: " + as_json(chunk) + b"\n\n" for chunk in chunks)
+            await asyncio.wait_for(stream.write(events), _SECONDS_FOR_A_CLIENT)
             if message.get("is_last", True):
                 break
             message = await replies.get()

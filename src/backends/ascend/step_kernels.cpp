@@ -185,10 +185,11 @@ Tensor run_experts(const Tensor& input, const ExpertChoice& choice, const Expert
 
 // The op parts tied tokens by their place, so only the least score that it keeps is taken from it.
 Tensor last_kept(const Tensor& scores, const DrawRules& rules) {
-  constexpr int64_t kLargestTopK = 1024;  // it ignores a larger one
-  if (rules.needs.largest_top_k > kLargestTopK) {
-    backend().report_fallback(formatted(
-        "npu_top_k_top_p_sample takes no top-k above {}; the vocabulary is sorted instead", kLargestTopK));
+  // It would ignore such a top-k.
+  if (rules.needs.exceeds_large_top_k) {
+    backend().report_fallback(
+        formatted("npu_top_k_top_p_sample takes no top-k above {}; the vocabulary is sorted instead",
+                  DrawNeeds::kLargeTopK));
     return ops::last_kept_reference(scores, rules);
   }
   const Tensor kept =

@@ -30,7 +30,7 @@ void EpisodeOptions::declare(Parser& parser) {
       .at_most(1e6);
   add("agent-timeout", agent_seconds, "Seconds that an agent may take for an episode").above(0).at_most(1e6);
   add("episode-workers", workers,
-      "Maximum episodes at once, each with a process (default: 256; 32 with an agent)")
+      "Maximum episodes at once, each with a process (default: 256; 64 on a CPU; 32 with an agent)")
       .at_least(1);
 }
 
@@ -52,15 +52,17 @@ TextOptions EpisodeOptions::text_options(TextOptions text) const {
 }
 
 EpisodeSetup EpisodeOptions::setup(const Encoder& encoder, const std::string& model_name,
-                                   bool has_custom_rewards, bool leads, Files& files) const {
-  constexpr int64_t kUsualWorkers = 256;
+                                   const RewardOptions& rewards, bool leads, Files& files) const {
+  // On a CPU the tools share the cores with the model.
+  const int64_t usual_workers = backend().profile().is_host() ? 64 : 256;
   constexpr int64_t kUsualAgents = 32;
   if (kind() == EpisodeKind::kAnswer) return {};
   if (encoder.chat_template() == nullptr)
     refuse("episodes need a chat template; use a model that has one, and leave --apply-chat-template on");
   EpisodeSetup setup{rules, std::make_unique<Dialogue>(encoder), nullptr, model_name};
   setup.rules.kind = kind();
-  setup.rules.most_open = workers.value_or(kind() == EpisodeKind::kAgent ? kUsualAgents : kUsualWorkers);
+  setup.rules.most_open = workers.value_or(kind() == EpisodeKind::kAgent ? kUsualAgents : usual_workers);
+  setup.rules.needs_own_reward = rules.needs_own_reward && rewards.is_empty();
   if (!leads) return setup;
   setup.environment = files.load_environment({{"tools", tools},
                                               {"environment", environment},
@@ -71,8 +73,12 @@ EpisodeSetup EpisodeOptions::setup(const Encoder& encoder, const std::string& mo
                                               {"tool_seconds", tool_seconds},
                                               {"agent_seconds", agent_seconds},
                                               {"most_tokens", rules.max_observation_tokens},
-                                              {"keeps_environments", has_custom_rewards},
+                                              {"keeps_environments", !rewards.custom.empty()},
                                               {"model", model_name}});
+  note("episodes up to {} at once (--episode-workers), of up to {}", setup.rules.most_open,
+       counted(rules.max_turns, "turn"));
+  if (setup.environment->describe()["loads_in_each"])
+    note("workers  each loads your code, since it opens a connection or starts a thread at import");
   const std::vector<std::string> names = setup.environment->describe()["tool_names"];
   if (names.empty()) return setup;
   setup.dialogue->check_has_tools();

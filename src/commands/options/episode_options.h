@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cli/parser.h"
+#include "commands/options/reward_options.h"
 #include "run/model_source.h"
 #include "sampling/episode.h"
 
@@ -15,9 +16,8 @@ struct EpisodeOptions {
   // An agent's messages get the chat template, whatever is done with the rows.
   TextOptions text_options(TextOptions text) const;
 
-  // The leader starts the user's code, so that what does not load is refused now. Where the user has rewards
-  // of their own, environments are kept for them.
-  EpisodeSetup setup(const Encoder& encoder, const std::string& model_name, bool has_custom_rewards,
+  // The leader starts the user's code, so that what does not load is refused now.
+  EpisodeSetup setup(const Encoder& encoder, const std::string& model_name, const RewardOptions& rewards,
                      bool leads, Files& files) const;
 
   EpisodeRules rules;

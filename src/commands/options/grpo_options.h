@@ -32,7 +32,7 @@ struct GrpoOptions {
                            .optimizer = {.full_lr = 1e-6, .decay = "constant", .adamw = {.beta2 = 0.98}},
                            .output = {.folder = "runs/grpo"},
                            .device = {.samples = true}};
-  RolloutOptions rollout{.batch_size = 32, .answers = 8};
+  RolloutOptions rollout{.batch_size = 32, .answers = 8, .episodes = {.rules = {.needs_own_reward = true}}};
   AsyncOptions async;
   RewardOptions reward;
   EvaluationOptions evaluation;
