@@ -18,7 +18,7 @@ PROMPT_TOKENS, TURN_TOKENS, TOOL_TOKENS = 128, 32, 64
 RESPONSE_TOKENS = TURNS * TURN_TOKENS + (TURNS - 1) * TOOL_TOKENS
 _CALL = '<tool_call>\n{"name": "look", "arguments": {}}\n</tool_call>'
 # With the template's own tokens, these make the lengths above.
-_RESULT = "r" * 12
+_RESULT = "r" * 11
 _QUESTION_LETTERS = 105
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 

@@ -116,6 +116,7 @@ def against_generate_and_llama_server() -> str:
                 clients * 256,
                 "-t",
                 torch.get_num_threads(),
+                "--kv-unified",
                 "--threads-http",
                 clients + 2,
             )

@@ -179,6 +179,9 @@ class Translation {
     combine_schedule();
     combine_devices();
     combine_gym();
+    require_for("use-agentic-rollout", "agent-command");
+    require_for("use-gym-env", "gym-env");
+    require_for("multi-turn-scheduler", "gym-env");
     if (const Flag* use_hf = theirs("use-hf")) imply("hub", use_hf->is_on() ? "huggingface" : "modelscope");
     const Flag* balancing = last_named(meaningless_, "moe-router-load-balancing-type");
     if (balancing != nullptr && balancing->value() == "none") ours_.push_back({"moe-aux-loss-coeff", {"0"}});
@@ -287,6 +290,13 @@ class Translation {
       meaningless_.push_back(*samplers);
       std::erase_if(ours_, [](const Flag& flag) { return flag.name == "rollout-num-gpus"; });
     }
+  }
+
+  // Without it the job would train on single answers.
+  void require_for(std::string_view their_switch, std::string_view needed) const {
+    const Flag* flag = last_named(meaningless_, their_switch);
+    if (flag != nullptr && parse_switch(flag->value()) != false && last_named(ours_, needed) == nullptr)
+      refuse("--{} needs the episodes' code; pass --{}", their_switch, needed);
   }
 
   // ms-swift names an environment that a plugin has registered, or leaves that to each row.

@@ -43,7 +43,8 @@ class GrpoRank {
     // cache.
     const bool deals_at_once = options_.rounds_ahead() == 0 && !config_.collection.rollout.is_multi_turn;
     const auto room = deals_at_once ? std::nullopt : std::optional(plan.scheduler.running_sequences);
-    const SampleQueue::Limits limits{room, std::min(options_.reward.workers, kMostGroupsInReward)};
+    const SampleQueue::Limits limits{room, std::min(options_.reward.workers, kMostGroupsInReward),
+                                     in_lockstep()};
     RemoteSampler sampler(
         folder_.world(), publisher,
         job().leads() ? std::make_unique<SampleQueue>(job(), roles, limits, encoder_, rewards_, episodes_)
@@ -60,12 +61,18 @@ class GrpoRank {
     Publisher publisher(job(), roles, model, probe());
     // A stop is the trainer's to carry out, once it has saved.
     const DeferredStop until_the_end;
-    serve_engine(job(), roles, model, publisher, config_.collection.rollout.sampling, limits,
+    serve_engine(job(), roles, model, publisher, config_.collection.rollout.sampling, limits, in_lockstep(),
                  [&] { folder_.open_log(job().rank()); });
   }
 
  private:
   const World& job() const { return rank_.world(); }
+
+  // Only there is a run the same bit for bit.
+  bool in_lockstep() const {
+    return config_.collection.rollout.is_multi_turn && options_.rounds_ahead() == 0 &&
+           backend().profile().is_host();
+  }
 
   Records<Prompt> read(const std::vector<std::string>& specs, RowUse use, const World& world) const {
     PromptRules rules = options_.rollout.prompt_rules(source_.spec(), options_.reward, episodes_);

@@ -6,7 +6,7 @@ namespace onefold {
 
 // From the leader to the engines, which follow them in order.
 struct Order {
-  enum class Kind : uint8_t { kSample, kAbort, kTakeWeights, kEnd };
+  enum class Kind : uint8_t { kSample, kAbort, kGoOn, kTakeWeights, kEnd };
 
   static auto fields(auto& self) { return std::tie(self.kind, self.replica, self.request, self.version); }
   // For the first two kinds, on the ranks of that replica.

@@ -38,12 +38,13 @@ class TrainerLink {
 class EngineServer {
  public:
   EngineServer(const World& job, const Roles& roles, const Decoder& model, Publisher& publisher,
-               RolloutEngine& engine)
+               RolloutEngine& engine, bool in_lockstep)
       : mesh_(model.mesh()),
         ranks_(job.subset(roles.first_rank_of(mesh_.rank() / roles.sampler.engine_ranks()),
                           roles.sampler.engine_ranks())),
         publisher_(publisher),
         engine_(engine),
+        in_lockstep_(in_lockstep),
         link_(ranks_.leads() ? std::make_unique<TrainerLink>(job) : nullptr) {}
 
   void run(const std::function<void()>& on_first_weights) {
@@ -70,7 +71,9 @@ class EngineServer {
     report_.finished = ranks_.to_leader(std::move(report_.finished));
     // Also before a publication, so that its round is charged with the time spent in it.
     const bool publishes = std::ranges::count(orders, Order::Kind::kTakeWeights, &Order::kind) > 0;
-    if (!report_.finished.empty() || publishes) link_->report(std::exchange(report_, {}));
+    const bool has_answers = !report_.finished.empty();
+    if (has_answers || publishes) link_->report(std::exchange(report_, {}));
+    if (has_answers && in_lockstep_ && orders.empty()) orders = link_->take_orders(/*wait_for_one=*/true);
     for (const Order& order : ranks_.from_leader([&] { return std::move(orders); })) {
       if (order.kind == Order::Kind::kEnd) return false;
       follow(order);
@@ -100,6 +103,7 @@ class EngineServer {
   World ranks_;  // of this engine
   Publisher& publisher_;
   RolloutEngine& engine_;
+  bool in_lockstep_;
   std::unique_ptr<TrainerLink> link_;
   EngineReport report_;
   int64_t version_ = 0;
@@ -110,10 +114,10 @@ class EngineServer {
 }  // namespace
 
 void serve_engine(const World& job, const Roles& roles, const Decoder& model, Publisher& publisher,
-                  const SamplingConfig& sampling, const SchedulerLimits& limits,
+                  const SamplingConfig& sampling, const SchedulerLimits& limits, bool in_lockstep,
                   const std::function<void()>& on_first_weights) {
   RolloutEngine engine(model, sampling, limits);
-  EngineServer(job, roles, model, publisher, engine).run(on_first_weights);
+  EngineServer(job, roles, model, publisher, engine, in_lockstep).run(on_first_weights);
 }
 
 }  // namespace onefold

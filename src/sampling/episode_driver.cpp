@@ -26,6 +26,7 @@ bool joins(const Order& order, const Order& earlier) {
 
 void EpisodeDriver::add(std::span<const Draw> draws, const RolloutConfig& config) {
   for (const Draw& draw : draws) groups_.try_emplace(ticket_of(draw, config), draw, config);
+  patience_ = {};
   // Equal numbers of episodes, even if that divides a group.
   const auto place = config.is_evaluation ? unopened_.begin() : unopened_.end();
   const int64_t all = std::ssize(draws) * config.answers;
@@ -135,11 +136,12 @@ void EpisodeDriver::listen(double seconds) {
 
 void EpisodeDriver::await_quick_calls() {
   constexpr double kShareOfTime = 0.1;
-  for (send_messages(); are_calls_quick_ && setup_.environment && awaits_call();) {
+  for (send_messages(); !patience_.is_lost && setup_.environment && awaits_call();) {
     const Stopwatch watch;
     const bool was_quick = take_messages(kQuickSeconds);
-    seconds_awaited_ += watch.seconds();
-    are_calls_quick_ = was_quick && seconds_awaited_ < 1 + (kShareOfTime * since_start_.seconds());
+    patience_.seconds_awaited += watch.seconds();
+    patience_.is_lost =
+        !was_quick || patience_.seconds_awaited > 1 + (kShareOfTime * patience_.watch.seconds());
   }
 }
 

@@ -60,6 +60,13 @@ class EpisodeDriver : NonCopyable {
     std::optional<Stopwatch> away = Stopwatch();  // from the engine
   };
 
+  // With calls, since the last draws were added.
+  struct Patience {
+    Stopwatch watch;
+    double seconds_awaited = 0;
+    bool is_lost = false;
+  };
+
   void open_episodes();
   Shape active_loads() const;
   void empty_outbox(int64_t id);
@@ -79,9 +86,7 @@ class EpisodeDriver : NonCopyable {
   std::vector<Played> played_;
   int64_t next_id_;
   int64_t ended_ = 0;
-  Stopwatch since_start_;
-  double seconds_awaited_ = 0;
-  bool are_calls_quick_ = true;
+  Patience patience_;
 };
 
 // Names a draw among those that a sampler holds. An evaluation numbers its groups from 0 too.

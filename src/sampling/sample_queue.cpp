@@ -17,6 +17,7 @@ struct SampleQueue::State {
   struct News {
     std::vector<std::pair<std::vector<Draw>, RolloutConfig>> batches;
     std::vector<Trajectory> turns;
+    std::set<int64_t> engines;  // from which those came
   };
 
   std::vector<std::unique_ptr<Channel>> orders;  // by engine
@@ -36,18 +37,19 @@ SampleQueue::SampleQueue(const World& job, const Roles& roles, const Limits& lim
     state_->update([&](State& state) { state.orders.push_back(std::move(orders)); });
     reports_.push_back(std::make_unique<Channel>(job, roles.first_rank_of(engine), 0));
     reports_.back()->listen(
-        [shared = state_](std::string_view bytes) {
+        [shared = state_, engine](std::string_view bytes) {
           auto report = from_wire<EngineReport>(bytes);
           shared->update([&](State& state) {
             state.busy_seconds += report.busy_seconds;
+            if (!report.finished.empty()) state.news.engines.insert(engine);
             std::ranges::move(report.finished, std::back_inserter(state.news.turns));
           });
         },
         [shared = state_](const std::exception_ptr& error) { shared->fail(error); });
   }
-  start_thread([this, &episodes, replicas = roles.sampler.data(), room = limits.room] {
-    EpisodeDriver driver(episodes, replicas, room);
-    drive(driver);
+  start_thread([this, &episodes, replicas = roles.sampler.data(), limits] {
+    EpisodeDriver driver(episodes, replicas, limits.room);
+    drive(driver, limits.in_lockstep);
   });
   for (int64_t i = 0; i < limits.groups_in_reward; ++i)
     start_thread([this, &encoder, &rewards] { reward_groups(encoder, rewards); });
@@ -70,7 +72,7 @@ void SampleQueue::start_thread(std::function<void()> work) {
   });
 }
 
-void SampleQueue::drive(EpisodeDriver& driver) const {
+void SampleQueue::drive(EpisodeDriver& driver, bool in_lockstep) const {
   const auto has_news = [](const State& state) {
     return state.is_closed || !state.news.batches.empty() || !state.news.turns.empty();
   };
@@ -82,8 +84,12 @@ void SampleQueue::drive(EpisodeDriver& driver) const {
   while (auto news = state_->wait_for(patience(), has_news, take_news)) {
     for (const auto& [draws, config] : news->batches) driver.add(draws, config);
     for (Trajectory& turn : news->turns) driver.receive(std::move(turn));
-    driver.listen(0);
     std::map<int64_t, Orders> by_engine;
+    if (in_lockstep) {
+      driver.await_quick_calls();
+      for (const int64_t engine : news->engines) by_engine[engine].push_back({.kind = Order::Kind::kGoOn});
+    }
+    driver.listen(0);
     for (Order& order : driver.take_orders())
       by_engine[order.replica / replicas_per_engine_].push_back(std::move(order));
     std::vector<EpisodeDriver::Played> played = driver.take_groups();

@@ -17,6 +17,9 @@ class SampleQueue : NonCopyable {
   struct Limits {
     std::optional<int64_t> room;  // of a replica, as for an EpisodeDriver
     int64_t groups_in_reward;     // at once, so that a slow one holds up no other
+    // An engine that has reported a turn waits for what quick calls lead to, so that no batch depends on
+    // timing.
+    bool in_lockstep = false;
   };
 
   SampleQueue(const World& job, const Roles& roles, const Limits& limits, const Encoder& encoder,
@@ -38,7 +41,7 @@ class SampleQueue : NonCopyable {
   struct State;
 
   void reward_groups(const Encoder& encoder, const Rewards& rewards) const;
-  void drive(EpisodeDriver& driver) const;
+  void drive(EpisodeDriver& driver, bool in_lockstep) const;
   void start_thread(std::function<void()> work);
   void stop_threads();
 

@@ -75,7 +75,7 @@ TEST_F(QueueTest, EveryGroupComesBackOnceWithItsOwnPromptAndReward) {
       lead(job, publisher);
     } else {
       serve_engine(job, kRoles, model, publisher, config.sampling, limits_for(9, 4, config, {1000, 4, 8, 64}),
-                   [] {});
+                   /*in_lockstep=*/false, [] {});
     }
   });
 
@@ -103,7 +103,7 @@ TEST_F(QueueTest, OneGroupKeepsBothEnginesBusyAndGivesTheSameAnswers) {
       SamplingConfig sampling = config.sampling;
       for (TokenId token = 0; token < 53 && job.rank() == 1; ++token) sampling.stop_tokens.insert(token);
       serve_engine(job, kRoles, model, publisher, sampling, limits_for(5, 1, config, {1000, 4, 8, 64}),
-                   [] {});
+                   /*in_lockstep=*/false, [] {});
       return;
     }
     const Encoder encoder(nullptr, {});

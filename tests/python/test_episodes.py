@@ -4,6 +4,7 @@ import enum
 import json
 import runpy
 import statistics
+import time
 from typing import Any, Literal
 
 import datasets
@@ -26,6 +27,7 @@ from helpers import (
     write_rows,
 )
 from onefold.episodes.schemas import schema_of
+from onefold.host import Host
 
 ROWS = [
     {"prompt": [{"role": "user", "content": f"Question {index}" + " more" * index}], "label": 42, "n": index}
@@ -264,6 +266,40 @@ def test_a_run_resumes_within_a_round_and_its_report_marks_what_is_trained(job, 
     saved = job["output_dir"] / "rollouts/round-000002.jsonl"
     graded = onefold.grade(input=saved, custom_rm_path=job["custom_rm_path"])
     assert [row["reward"] for row in graded] == [line["reward"] for line in rollouts_of(job["output_dir"], 2)]
+
+
+@pytest.mark.thorough
+def test_a_run_at_staleness_0_resumes_bit_for_bit(job, tmp_path):
+    job |= {"nproc_per_node": 2, "fully_async": True, "max_staleness": 0, "rollout_batch_size": 4}
+    onefold.grpo(**job)
+    onefold.grpo(**job | {"output_dir": tmp_path / "parts", "exit_interval": 1})
+    onefold.grpo(**job | {"output_dir": tmp_path / "parts", "resume": True})
+    assert rollouts_of(tmp_path / "parts", 2) == rollouts_of(job["output_dir"], 2)
+    assert final_bytes(tmp_path / "parts") == final_bytes(job["output_dir"])
+
+
+@pytest.mark.thorough
+def test_episodes_that_outlast_a_version_stay_within_the_staleness(job):
+    def add(a: int, b: int = 0):
+        time.sleep(0.2)
+
+    onefold.grpo(
+        **job | {"tools": add, "nproc_per_node": 2, "fully_async": True, "max_staleness": 1, "num_rollout": 6}
+    )
+    spans = []
+    for number in range(1, 7):
+        for line in rollouts_of(job["output_dir"], number):
+            assert number - 2 <= line["versions"][0] <= line["versions"][-1] <= number - 1
+            spans.append(line["versions"][-1] - line["versions"][0])
+    assert max(spans) == 1
+
+
+@pytest.mark.parametrize(
+    "flag", ["--use-agentic-rollout", "--use_gym_env=true", "--multi_turn_scheduler=gym_scheduler"]
+)
+def test_another_stacks_switch_without_its_code_is_refused(flag, model):
+    with pytest.raises(onefold.RefusedError, match="needs the episodes' code"):
+        Host().run(["plan", "grpo", "--model", str(model), flag])
 
 
 def test_a_result_stays_text_is_cut_in_the_middle_and_earns_no_reward(caller):
