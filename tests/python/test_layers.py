@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import onefold
+
 SOURCES = Path(__file__).resolve().parents[2] / "src"
 # From the bottom up, as in docs/architecture.md. Folders of one layer never include each other.
 LAYERS = [
@@ -31,6 +33,11 @@ def test_every_folder_has_its_layer_and_its_row_in_the_manual():
     assert {folder.name for folder in SOURCES.iterdir()} == LAYER_OF.keys()
     page = (SOURCES.parent / "docs/architecture.md").read_text()
     assert [folder for folder in LAYER_OF if f"| `{folder}` |" not in page] == []
+
+
+def test_no_module_hides_a_function_of_the_package():
+    modules = {path.stem for path in (SOURCES.parent / "python/onefold").iterdir()}
+    assert modules & set(onefold.__all__) == set()
 
 
 def test_includes_point_down():

@@ -66,8 +66,8 @@ class Files:
         return self._open.enter_context(closing(environment))
 
     def open_endpoint(self, options: str) -> Any:
-        from onefold.serve.server import Server
-        from onefold.serve.terminal import Terminal
+        from onefold.serving.server import Server
+        from onefold.serving.terminal import Terminal
 
         settings = json.loads(options)
         if "host" not in settings:

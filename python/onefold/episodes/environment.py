@@ -82,7 +82,7 @@ class Environment(Mailbox):
         return json.dumps(description)
 
     async def _listen(self) -> None:
-        from onefold.serve.routes import ApiError, Routes, bearer_key
+        from onefold.serving.routes import ApiError, Routes, bearer_key
 
         def admit(request: Any) -> Message:
             if (episode := self._episodes.get(bearer_key(request))) is None:

@@ -77,7 +77,8 @@ def _type_of(hint: Any) -> Schema:
     if origin is typing.Literal:
         return _one_of(list(parts))
     if isinstance(origin, enum.EnumMeta):
-        return _one_of([member.value for member in origin.__members__.values()])
+        members: list[enum.Enum] = list(origin.__members__.values())
+        return _one_of([member.value for member in members])
     if origin in (typing.Union, types.UnionType):
         choices = [_type_of(part) for part in parts if part is not type(None)]
         return _any_of(choices) | ({"nullable": True} if len(choices) < len(parts) else {})

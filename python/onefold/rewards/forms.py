@@ -46,7 +46,7 @@ class RewardCaller:
 
     def _batch_arguments(self, samples: list[Sample]) -> dict[str, Any]:
         columns = {name for sample in samples for name in sample["row"]}
-        arguments = {
+        arguments: dict[str, Any] = {
             "label": [sample["label"] for sample in samples],
             **{name: [sample["row"].get(name) for sample in samples] for name in columns},
             "prompts": [sample["prompt"] for sample in samples],

@@ -22,7 +22,7 @@ def write_data(folder: Path, demonstrations: int, prompts: int, held_out: int, s
     chosen = [rng.sample(pair, 2) for pair in rng.sample(pairs, demonstrations + prompts + held_out)]
     problems = [{"question": rng.choice(QUESTIONS).format(a, b), "answer": str(a * b)} for a, b in chosen]
     # SFT shows how a call is written, in one row of three. That calls pay is for GRPO to find out.
-    shown = [_demonstration(problems[row], *chosen[row], calls=row % 3 == 0) for row in range(demonstrations)]
+    shown = [_demonstration(problems[row], chosen[row], calls=row % 3 == 0) for row in range(demonstrations)]
     folder.mkdir(parents=True, exist_ok=True)
     for name, rows in [
         ("sft", shown),
@@ -32,7 +32,8 @@ def write_data(folder: Path, demonstrations: int, prompts: int, held_out: int, s
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def _demonstration(problem: dict[str, str], a: int, b: int, calls: bool) -> dict[str, Any]:
+def _demonstration(problem: dict[str, str], factors: list[int], calls: bool) -> dict[str, Any]:
+    a, b = factors
     call = {"name": "calculator", "arguments": {"expression": f"{a} * {b}"}}
     use = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": problem["answer"]}]
     return {

@@ -12,7 +12,7 @@ from aiohttp import web
 
 from onefold.errors import RefusedError
 from onefold.mailbox import Mailbox, Message
-from onefold.serve.routes import ApiError, Routes, bearer_key
+from onefold.serving.routes import ApiError, Routes, bearer_key
 
 
 class Server(Mailbox):
