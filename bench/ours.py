@@ -35,6 +35,9 @@ def measure(workload: Workload, folder: Path) -> Measurement:
     run: dict[str, Any] = {"random_init": True, "output_dir": folder / "run", "no_save_optim": True}
     if workload.job == "grpo":
         onefold.grpo(prompt_data=rows, reward=varied_reward, ignore_eos=True, **model, **run, **sampling)
+    elif workload.job == "dpo":
+        pairs = [{f"{name}_ids": ids for name, ids in pair.items()} for pair in workload.pairs()]
+        onefold.dpo(dataset=pairs, global_batch_size=workload.rows, **model, **run)
     else:
         train_type = "lora" if workload.job == "lora" else "full"
         onefold.sft(
@@ -56,6 +59,7 @@ def measure(workload: Workload, folder: Path) -> Measurement:
     least = last["perf/flops"] / onefold.bench(**model, **briefly)["ceilings"]["flops_per_s"]
     if workload.job == "grpo":
         least += sample().least_seconds
-    return Measurement(
-        statistics.median(step["perf/step_time"] for step in steps[1:]), least, last["perf/peak_memory"]
-    )
+    # A step's share of the reference's one pass over the data counts too.
+    seconds = statistics.median(step["perf/step_time"] for step in steps[1:])
+    seconds += steps[0].get("perf/reference_time", 0) / len(steps)
+    return Measurement(seconds, least, last["perf/peak_memory"])

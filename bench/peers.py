@@ -89,33 +89,33 @@ def generate_batch(workload: Workload, _folder: Path) -> Measurement:
     return _timed(workload, sample)
 
 
-def grpo(workload: Workload, folder: Path) -> Measurement:
-    # Only here, so that a host without them still measures the other peers.
-    import datasets
-    import trl
-
-    model = _model_of(workload)
-    words = tokenizers.models.WordLevel({str(index): index for index in range(model.config.vocab_size)}, "0")
-    core = tokenizers.Tokenizer(words)
+def _tokenizer_of(workload: Workload) -> Any:
+    """Each id is a word."""
+    words = {str(index): index for index in range(workload.config["vocab_size"])}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "0"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    samples = workload.rows * workload.answers
-    config = trl.GRPOConfig(
-        output_dir=str(folder),
-        use_cpu=workload.device == "cpu",
-        bf16=workload.device == "cuda",
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="0", pad_token="0")
+
+
+def _as_text(ids: list[int]) -> str:
+    return "".join(f"{token} " for token in ids)
+
+
+def _trl_settings(workload: Workload, folder: Path) -> dict[str, Any]:
+    return {
+        "output_dir": str(folder),
+        "use_cpu": workload.device == "cpu",
+        "bf16": workload.device == "cuda",
         # On by default, and slower wherever memory allows.
-        activation_checkpointing=False,
-        per_device_train_batch_size=workload.answers,
-        gradient_accumulation_steps=samples // workload.answers,
-        num_generations=workload.answers,
-        max_completion_length=workload.new_tokens,
-        generation_kwargs={"min_new_tokens": workload.new_tokens},
-        max_steps=REPEATS["grpo"],
-        loss_type="grpo",
-        optim="adamw_torch_fused",
-        save_strategy="no",
-        report_to=[],
-    )
+        "activation_checkpointing": False,
+        "max_steps": REPEATS[workload.job],
+        "optim": "adamw_torch_fused",
+        "save_strategy": "no",
+        "report_to": [],
+    }
+
+
+def _timed_steps(trainer: Any) -> Measurement:
     times = []
 
     class Clock(transformers.TrainerCallback):  # type: ignore[misc]
@@ -124,14 +124,51 @@ def grpo(workload: Workload, folder: Path) -> Measurement:
 
         on_train_begin = on_step_end
 
-    trl.GRPOTrainer(
-        model,
-        varied_reward,
-        config,
-        datasets.Dataset.from_list([{"prompt": " ".join(map(str, row))} for row in workload.token_rows()]),
-        processing_class=transformers.PreTrainedTokenizerFast(
-            tokenizer_object=core, eos_token="0", pad_token="0"
-        ),
-        callbacks=[Clock()],
-    ).train()
+    trainer.add_callback(Clock())
+    trainer.train()
     return _after_warming_up(times)
+
+
+def grpo(workload: Workload, folder: Path) -> Measurement:
+    # Only here, so that a host without them still measures the other peers.
+    import datasets
+    import trl
+
+    config = trl.GRPOConfig(
+        per_device_train_batch_size=workload.answers,
+        gradient_accumulation_steps=workload.rows,
+        num_generations=workload.answers,
+        max_completion_length=workload.new_tokens,
+        generation_kwargs={"min_new_tokens": workload.new_tokens},
+        loss_type="grpo",
+        **_trl_settings(workload, folder),
+    )
+    prompts = datasets.Dataset.from_list([{"prompt": _as_text(row)} for row in workload.token_rows()])
+    return _timed_steps(
+        trl.GRPOTrainer(
+            _model_of(workload), varied_reward, config, prompts, processing_class=_tokenizer_of(workload)
+        )
+    )
+
+
+def dpo(workload: Workload, folder: Path) -> Measurement:
+    import datasets
+    import trl
+
+    at_once = min(workload.peer_rows or workload.rows, workload.rows)
+    config = trl.DPOConfig(
+        per_device_train_batch_size=at_once,
+        gradient_accumulation_steps=workload.rows // at_once,
+        max_length=None,
+        **_trl_settings(workload, folder),
+    )
+    # It adds the end token itself.
+    rows = [
+        {name: _as_text(ids if name == "prompt" else ids[:-1]) for name, ids in pair.items()}
+        for pair in workload.pairs()
+    ]
+    models = _model_of(workload), _model_of(workload)
+    pairs = datasets.Dataset.from_list(rows)
+    return _timed_steps(
+        trl.DPOTrainer(*models, config, train_dataset=pairs, processing_class=_tokenizer_of(workload))
+    )

@@ -31,6 +31,7 @@ SIDES = {
     "transformers `generate_batch`": ("peers", "generate_batch"),
     "llama.cpp": ("llama_cpp_peer", "measure"),
     "TRL": ("peers", "grpo"),
+    "TRL `DPOTrainer`": ("peers", "dpo"),
 }
 # Onefold has glibc keep freed memory. Without the same, a peer spends much of its time on page faults.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}

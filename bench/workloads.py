@@ -97,13 +97,13 @@ SMALL_HYBRID = FOUR_LAYERS_OF_QWEN35_35B | {
 }
 
 # Each side runs this many steps or rounds. The first is a warm-up, and the median of the rest counts.
-REPEATS = {"sft": 4, "lora": 4, "generate": 2, "grpo": 2}
+REPEATS = {"sft": 4, "lora": 4, "generate": 2, "grpo": 2, "dpo": 3}
 
 
 @dataclass(frozen=True)
 class Workload:
     title: str
-    job: Literal["sft", "lora", "generate", "grpo"]
+    job: Literal["sft", "lora", "generate", "grpo", "dpo"]
     device: Literal["cpu", "cuda"]
     config: dict[str, Any]
     rows: int
@@ -115,7 +115,7 @@ class Workload:
 
     @property
     def tokens(self) -> int:
-        """Of one step or round: those trained in SFT, else those sampled."""
+        """Of one step or round: those trained in SFT, else the answers'."""
         return self.rows * self.answers * (self.new_tokens or self.length)
 
     def miniature(self) -> "Workload":
@@ -129,6 +129,15 @@ class Workload:
         rng = random.Random(0)
         vocabulary = range(1, self.config["vocab_size"])
         return [rng.choices(vocabulary, k=self.length) for _ in range(self.rows * REPEATS[self.job])]
+
+    def pairs(self) -> list[dict[str, list[int]]]:
+        rng = random.Random(1)
+        vocabulary = range(1, self.config["vocab_size"])
+        return [
+            {"prompt": prompt}
+            | {side: rng.choices(vocabulary, k=self.new_tokens) for side in ("chosen", "rejected")}
+            for prompt in self.token_rows()
+        ]
 
 
 @dataclass
@@ -145,6 +154,7 @@ WORKLOADS = {
     "C4": Workload("GRPO round of that shape", "grpo", "cpu", SMOLLM2_135M, 4, 128, 8, 64),
     "C6": Workload("Hybrid, full SFT, 1 x 2,048", "sft", "cpu", SMALL_HYBRID, 1, 2048),
     "C7": Workload("Hybrid, sampling as in C3", "generate", "cpu", SMALL_HYBRID, 4, 128, 8, 64),
+    "C10": Workload("DPO, 8 pairs of 256 + 128", "dpo", "cpu", SMOLLM2_135M, 8, 256, 2, 128, peer_rows=2),
     "G1": Workload("Full SFT, Qwen3-0.6B, 8 x 2,048", "sft", "cuda", QWEN3_600M, 8, 2048),
     "G2": Workload("Full SFT, Qwen3-4B, 8 x 2,048", "sft", "cuda", QWEN3_4B, 8, 2048, peer_rows=2),
     "G3": Workload("LoRA SFT, Qwen2.5-7B, 8 x 2,048", "lora", "cuda", QWEN25_7B, 8, 2048, peer_rows=2),
@@ -164,6 +174,8 @@ WORKLOADS = {
 
 
 def peers_of(workload: Workload) -> list[str]:
+    if workload.job == "dpo":
+        return ["TRL `DPOTrainer`"]
     if workload.job != "generate":
         return [{"sft": "transformers", "lora": "transformers + PEFT", "grpo": "TRL"}[workload.job]]
     # generate_batch takes no DeltaNet layers, and our GGUF files are Llama's.

@@ -10,6 +10,9 @@ from onefold.host import Host
 ROOT = Path(__file__).resolve().parent.parent
 COMMANDS = [
     "sft",
+    "dpo",
+    "rm",
+    "distill",
     "grpo",
     "generate",
     "serve",
@@ -27,8 +30,8 @@ SCALARS = {"N": "int", "X": "float", "[true|false]": "bool", "JSON": "dict[str, 
 PAGE = """# Options
 
 `make docs` writes this page from the declarations in `src/commands`. `onefold COMMAND --help` prints a
-command's own options, and [runs.md](runs.md#options) says how to give them. `plan sft` and `plan grpo` take
-their job's, and [a few more](plan.md). The names of other programs are in [moving.md](moving.md).
+command's own options, and [runs.md](runs.md#options) says how to give them. `plan` takes
+its job's, and [a few more](plan.md). The names of other programs are in [moving.md](moving.md).
 """
 MODULE = '''"""The keyword arguments of each command. `make docs` writes this file."""
 

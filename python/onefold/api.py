@@ -24,6 +24,21 @@ def sft(**options: Unpack[types.Sft]) -> Row:
     return _run("sft", options)[-1]
 
 
+def dpo(**options: Unpack[types.Dpo]) -> Row:
+    """Trains a model on preference pairs. Returns what `sft` does."""
+    return _run("dpo", options)[-1]
+
+
+def rm(**options: Unpack[types.Rm]) -> Row:
+    """Trains a reward model on preference pairs. Returns what `sft` does."""
+    return _run("rm", options)[-1]
+
+
+def distill(*, reward: Rewards = None, **options: Unpack[types.Distill]) -> Row:
+    """Trains a model towards a teacher; any rewards only measure it. Returns what `sft` does."""
+    return _run("distill", options, reward)[-1]
+
+
 def grpo(*, reward: Rewards = None, **options: Unpack[types.Grpo]) -> Row:
     """Trains a model on rewards, each a built-in one's name or a function. Returns what `sft` does."""
     return _run("grpo", options, reward)[-1]
@@ -50,7 +65,7 @@ def score(**options: Unpack[types.Score]) -> list[Row]:
 
 
 def inspect(**options: Unpack[types.Inspect]) -> list[Row]:
-    """Returns each row's `input_ids` and `labels`, as they will be trained."""
+    """Returns each row's `input_ids` and `labels`, as they will be trained; a pair's for both its sides."""
     return _run("inspect", options)
 
 
@@ -65,7 +80,7 @@ def export(**options: Unpack[types.Export]) -> Row:
 
 
 def plan(job: str, /, **options: Any) -> Row:
-    """Returns the layout and the memory of an "sft" or "grpo" job with these options."""
+    """Returns the layout and the memory of a training job, such as "sft", with these options."""
     return _run(f"plan {job}", options)[-1]
 
 

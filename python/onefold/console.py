@@ -21,7 +21,7 @@ class Console:
         self.is_muted = False
         self._bar: tqdm[Any] | None = None
         self._status = ""
-        self._start: tuple[float, int] | None = None
+        self._starts: dict[str, tuple[float, int]] = {}
         self._last_line = float("-inf")
 
     def message(self, line: str) -> None:
@@ -63,8 +63,7 @@ class Console:
 
     def _print_line(self, unit: str, done: int, total: int) -> None:
         now = time.monotonic()
-        self._start = self._start or (now, done)
-        started, first = self._start
+        started, first = self._starts.setdefault(unit, (now, done))
         if done == first or (done < total and now - self._last_line < _SECONDS_BETWEEN_LINES):
             return
         self._last_line = now

@@ -44,6 +44,12 @@ struct PythonTokenizer final : Tokenizer, PythonObject {
     return call<std::map<std::string, TokenId>>("special_tokens");
   }
   std::optional<TokenId> end_token() const override { return call<std::optional<TokenId>>("end_token"); }
+  std::optional<TokenId> padding_token() const override {
+    return call<std::optional<TokenId>>("padding_token");
+  }
+  std::map<std::string, TokenId> vocabulary() const override {
+    return call<std::map<std::string, TokenId>>("vocabulary");
+  }
   std::string fingerprint() const override { return call<std::string>("fingerprint"); }
   bool has_chat_template() const override { return call<bool>("has_chat_template"); }
   std::string render(const Json& variables) const override { return call<std::string>("render", variables); }

@@ -45,7 +45,7 @@ std::string path_in(const ModelSpec& base, const std::string& name) {
   return base.is_part_of_multimodal ? with_language_model_root(with_plain_root(name)) : with_plain_root(name);
 }
 
-void check_supported(const Json& config, const fs::path& path) {
+void check_supported(const Json& config, const fs::path& path, const ModelSpec& base) {
   if (member(config, "peft_type") != "LORA") {
     refuse("{}: the peft_type is {}; only LORA adapters are supported", path.string(),
            to_text(member(config, "peft_type")));
@@ -54,7 +54,8 @@ void check_supported(const Json& config, const fs::path& path) {
   for (const auto& [key, value] : config.items()) {
     const bool is_understood = key == "init_lora_weights" ? std::ranges::count(kPlainStarts, start) > 0
                                                           : std::ranges::count(kUnderstoodKeys, key) > 0;
-    if (is_understood || value.empty() || value == false) continue;
+    const bool is_score_head = key == "modules_to_save" && base.is_reward_model;
+    if (is_understood || is_score_head || value.empty() || value == false) continue;
     refuse(
         R"({}: "{}" is not supported as {:.60}; merge the adapter with PEFT and pass the result as --model)",
         path.string(), key, to_text(value));
@@ -69,13 +70,17 @@ void check_supported(const Json& config, const fs::path& path) {
 
 PeftAdapter::PeftAdapter(const fs::path& folder, const ModelSpec& base) : folder_(folder) {
   const Json config = read_json_object(folder / kAdapterConfigFile);
-  check_supported(config, folder / kAdapterConfigFile);
+  check_supported(config, folder / kAdapterConfigFile, base);
   spec_ = lora_from_config(config);
   files_->open(folder / kAdapterWeightsFile);
 
   // The tensors say which modules are adapted, whatever patterns the config used to choose them.
   const std::set<std::string> adaptable = adaptable_modules(base);
   for (const std::string& key : files_->names()) {
+    if (base.is_reward_model && key == std::string(kKeyPrefix) + kScoreName) {
+      keys_[kScoreName] = key;
+      continue;
+    }
     const bool is_factor =
         key.starts_with(kKeyPrefix) && (key.ends_with(".lora_A.weight") || key.ends_with(".lora_B.weight"));
     const std::string name = is_factor ? with_plain_root(key.substr(kKeyPrefix.size())) : "";
@@ -101,20 +106,26 @@ WeightSource PeftAdapter::source() const {
   };
 }
 
+bool is_of_a_reward_model(const fs::path& adapter) {
+  return member(read_json_object(adapter / kAdapterConfigFile), "task_type") == "SEQ_CLS";
+}
+
 Json adapter_config(const LoraSpec& lora, const ModelSpec& base, const std::string& base_name) {
   std::vector<std::string> targets = targets_of(base, lora.modules);
   for (std::string& target : targets) target = path_in(base, target);
   const bool whole_alpha = lora.alpha == std::floor(lora.alpha);
-  return {{"peft_type", "LORA"},
-          {"task_type", "CAUSAL_LM"},
-          {"base_model_name_or_path", base_name},
-          {"r", lora.rank},
-          {"lora_alpha", whole_alpha ? Json(static_cast<int64_t>(lora.alpha)) : Json(lora.alpha)},
-          {"lora_dropout", lora.dropout},
-          {"use_rslora", lora.rank_stabilized},
-          {"target_modules", targets},
-          {"bias", "none"},
-          {"inference_mode", true}};
+  Json config{{"peft_type", "LORA"},
+              {"task_type", base.is_reward_model ? "SEQ_CLS" : "CAUSAL_LM"},
+              {"base_model_name_or_path", base_name},
+              {"r", lora.rank},
+              {"lora_alpha", whole_alpha ? Json(static_cast<int64_t>(lora.alpha)) : Json(lora.alpha)},
+              {"lora_dropout", lora.dropout},
+              {"use_rslora", lora.rank_stabilized},
+              {"target_modules", targets},
+              {"bias", "none"},
+              {"inference_mode", true}};
+  if (base.is_reward_model) config["modules_to_save"] = {"score"};
+  return config;
 }
 
 LoraSpec lora_from_config(const Json& config) {

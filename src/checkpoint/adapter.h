@@ -17,7 +17,8 @@ class PeftAdapter {
   const fs::path& folder() const { return folder_; }
   const TensorFiles& files() const { return *files_; }
   DType dtype() const { return files_->info(files_->names().front()).dtype; }
-  // Of the factors. Valid while this object lives.
+  bool has_score_head() const { return keys_.contains(kScoreName); }
+  // Of the factors, and any score head. Valid while this object lives.
   WeightSource source() const;
 
  private:
@@ -26,6 +27,8 @@ class PeftAdapter {
   std::map<std::string, std::string> keys_;  // by parameter
   LoraSpec spec_;
 };
+
+bool is_of_a_reward_model(const fs::path& adapter);
 
 // adapter_config.json for a LoRA on `base_name`.
 Json adapter_config(const LoraSpec& lora, const ModelSpec& base, const std::string& base_name);

@@ -8,7 +8,10 @@ namespace {
 std::vector<TensorSource> tensors_of(const Export& contents, ParameterKind kind,
                                      const WeightSource& weights) {
   std::vector<TensorSource> tensors;
-  for (const Parameter* parameter : contents.model.parameters().of_kind(kind)) {
+  for (const Parameter& each : contents.model.parameters()) {
+    // A score head belongs to both the model and its adapter.
+    if (each.kind != kind && each.name != kScoreName) continue;
+    const Parameter* const parameter = &each;
     const DType dtype = contents.naming.in_fp32.contains(parameter->name) ? at::kFloat : contents.dtype;
     for (const StoredTensor& stored : contents.naming.tensors_of(*parameter)) {
       const int64_t row_dimension = std::ssize(parameter->shape) - std::ssize(stored.shape);
@@ -49,6 +52,7 @@ void write_model_weights(const fs::path& folder, const std::vector<TensorSource>
 }
 
 void write_stop_tokens(const fs::path& folder, const Export& contents) {
+  if (contents.model.spec().is_reward_model) return;
   const Json generation = contents.origin.generation_config_stopping_on(contents.stop_tokens);
   if (!generation.is_null()) write_json(folder / kGenerationConfigFile, generation);
 }

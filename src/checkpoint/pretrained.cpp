@@ -67,6 +67,20 @@ Pretrained::Pretrained(const fs::path& path)
       config_(read_json_object(config_path_)),
       spec_(ModelSpec::from_config(config_, config_path_.string())) {}
 
+void Pretrained::add_score_head(std::optional<TokenId> padding) {
+  config_ = as_reward_model(config_, or_null(padding));
+  spec_ = ModelSpec::from_config(config_, config_path_.string());
+  has_new_score_head_ = true;
+}
+
+std::optional<TokenId> Pretrained::padding_token() const {
+  for (const Json* config : {&member(config_, "text_config"), &config_}) {
+    if (const Json& token = member(*config, "pad_token_id"); token.is_number_integer())
+      return token.get<TokenId>();
+  }
+  return std::nullopt;
+}
+
 TokenIds Pretrained::end_tokens() const {
   TokenIds tokens;
   const auto collect = [&](const Json& config) {

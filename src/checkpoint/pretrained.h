@@ -24,6 +24,12 @@ class Pretrained {
   // The end tokens of config.json and generation_config.json.
   TokenIds end_tokens() const;
 
+  // From now on it is a reward model, whose score starts from random values.
+  void add_score_head(std::optional<TokenId> padding);
+  bool has_new_score_head() const { return has_new_score_head_; }
+  // A reward model scores the last token that is not this one.
+  std::optional<TokenId> padding_token() const;
+
   TensorFiles open_weights() const;
 
   // The config, with `dtype` where one is given, the tokenizer, and the configs for generation and images.
@@ -37,6 +43,7 @@ class Pretrained {
   fs::path config_path_;
   Json config_;
   ModelSpec spec_;
+  bool has_new_score_head_ = false;
 };
 
 }  // namespace onefold

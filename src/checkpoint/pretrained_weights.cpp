@@ -25,15 +25,19 @@ PretrainedWeights::PretrainedWeights(const Pretrained& pretrained, const Decoder
   const std::string embedding = naming_.file_name(kEmbeddingName);
   const std::vector<std::string> names = files_->names();
   std::set<std::string> unused(names.begin(), names.end());
-  for (const Parameter* parameter : model.parameters().of_kind(ParameterKind::kBase)) {
-    for (auto& [name, shape, region] : naming_.tensors_of(*parameter)) {
+  if (model.spec().is_reward_model) unused.erase(kHeadName);
+  for (const Parameter& parameter : model.parameters()) {
+    if (parameter.name == kScoreName ? pretrained.has_new_score_head()
+                                     : parameter.kind != ParameterKind::kBase)
+      continue;
+    for (auto& [name, shape, region] : naming_.tensors_of(parameter)) {
       // Of two tied tensors, some writers keep the head.
       if (model.spec().tied_head && name == embedding && !files_->contains(name) &&
           files_->contains(kHeadName))
         name = kHeadName;
       check_tensor(*files_, name, shape, folder);
       unused.erase(name);
-      pieces_[parameter->name].push_back({files_, name, region});
+      pieces_[parameter.name].push_back({files_, name, region});
     }
   }
   if (unused.erase(kHeadName) > 0 && model.mesh().world().leads() &&

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,6 +15,9 @@ struct Flag {
   std::string value() const;
   // Refuses a value that is neither true nor false.
   bool is_on() const;
+  std::optional<double> number() const;
+  // Refuses any other value than these, which are divided by spaces.
+  void check_is_one_of(std::string_view allowed, std::string_view remedy) const;
 
   std::string name;
   std::vector<std::string> values;

@@ -1,11 +1,11 @@
 #include "cli/foreign_options.h"
 
 #include <algorithm>
-#include <charconv>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/numbers.h"
+#include "cli/foreign_objectives.h"
 
 namespace onefold {
 namespace {
@@ -110,7 +110,6 @@ constexpr auto kTable = std::to_array<Entry>({
     {Rule::kOnly, "moe-router-load-balancing-type", "none aux_loss",
      "the only balancing is --moe-aux-loss-coeff"},
     {Rule::kOnly, "reward-key", "score", "a reward is one number, so choose it with --rm-type"},
-    {Rule::kOnly, "kl-coef", "0", "the KL is a loss and never part of the reward, so use --kl-loss-coef"},
     {Rule::kOnly, "loss-scale", "default",
      R"(every assistant turn is trained, but for one with "loss": false)"},
     {Rule::kOnly, "multi-turn-scheduler", "gym_scheduler",
@@ -131,15 +130,9 @@ const Entry* entry_for(const Flag& flag) {
   return found == kTable.end() ? nullptr : found;
 }
 
-std::optional<double> number_in(const std::string& text) {
-  double number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  return error == std::errc() && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
-}
-
 std::optional<int64_t> count_in(const Flag* flag, int64_t most = 4096) {
   if (flag == nullptr) return std::nullopt;
-  const double count = number_in(flag->value()).value_or(0);
+  const double count = flag->number().value_or(0);
   if (count < 1 || count > static_cast<double>(most) || count != std::floor(count))
     refuse("--{} {} is not allowed; give a whole number from 1 to {}", flag->name, flag->value(), most);
   return static_cast<int64_t>(count);
@@ -160,14 +153,6 @@ bool holds_a_megatron_checkpoint(const fs::path& folder) {
       "slime's tools/convert_torch_dist_to_hf.py, and pass the result as --model, or drop --{0} if it is "
       "only a conversion of --model",
       flag.name, flag.value());
-}
-
-void check_only(const Flag& flag, const Entry& entry) {
-  const std::string value = lowercased(flag.value());
-  for (const std::string& allowed : split_words(entry.detail)) {
-    if (value == allowed || (number_in(value) && number_in(value) == number_in(allowed))) return;
-  }
-  refuse("--{} {} would change the job, and is not supported; {}", flag.name, flag.value(), entry.remedy);
 }
 
 // One list of flags on its way to our own.
@@ -214,7 +199,7 @@ class Translation {
     } else if (entry->rule == Rule::kCombined) {
       combined_.push_back(flag);
     } else {
-      if (entry->rule == Rule::kOnly) check_only(flag, *entry);
+      if (entry->rule == Rule::kOnly) flag.check_is_one_of(entry->detail, entry->remedy);
       meaningless_.push_back(flag);
     }
   }
@@ -249,8 +234,7 @@ class Translation {
     for (const auto& [name, own] :
          {Names{"max-steps", "train-iters"}, Names{"warmup-steps", "lr-warmup-iters"}}) {
       const Flag* steps = theirs(name);
-      if (steps != nullptr && number_in(steps->value()).value_or(1) > 0)
-        ours_.push_back({own, steps->values});
+      if (steps != nullptr && steps->number().value_or(1) > 0) ours_.push_back({own, steps->values});
     }
     const Flag* scheduler = theirs("lr-scheduler-type");
     if (scheduler == nullptr) return;
@@ -333,9 +317,9 @@ std::vector<std::string> ForeignOptions::names() {
   return all;
 }
 
-std::vector<Flag> ForeignOptions::translate(const std::vector<Flag>& flags) {
+std::vector<Flag> ForeignOptions::translate(std::string_view command, const std::vector<Flag>& flags) {
   typed_.insert(typed_.end(), flags.begin(), flags.end());
-  return Translation(flags, meaningless_).result();
+  return Translation(translate_objectives(command, flags, meaningless_), meaningless_).result();
 }
 
 std::optional<int64_t> ForeignOptions::batch_size(int64_t replicas, bool is_swift_sft) const {
@@ -366,7 +350,7 @@ void ForeignOptions::check_against(const Json& model_config) const {
     if (entry == nullptr || entry->rule != Rule::kShape) continue;
     const std::string key(entry->detail);
     const Json& stated = member(config.contains(key) ? config : member(config, "rope_parameters"), key);
-    if (stated.is_number() && number_in(flag.value()) != stated.get<double>()) {
+    if (stated.is_number() && flag.number() != stated.get<double>()) {
       refuse(
           R"(--{} is {}, but the model's config.json has "{}": {}; leave the option out, or check --model)",
           flag.name, flag.value(), key, to_text(stated));

@@ -12,7 +12,7 @@ class ForeignOptions {
   static std::vector<std::string> names();
 
   // Our own flags for these. Names that are not in the table pass through.
-  std::vector<Flag> translate(const std::vector<Flag>& flags);
+  std::vector<Flag> translate(std::string_view command, const std::vector<Flag>& flags);
 
   // All flags so far, before translation.
   const std::vector<Flag>& typed() const { return typed_; }

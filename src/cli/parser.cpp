@@ -80,7 +80,8 @@ Option& Parser::find(const std::string& name) {
 // Repeated, a list grows, and any other option keeps its last value.
 void Parser::apply(const std::vector<Flag>& flags) {
   std::map<std::string, std::vector<std::string>> texts;
-  for (const auto& [name, values] : accepts_foreign_ ? line_.foreign.translate(flags) : flags) {
+  for (const auto& [name, values] :
+       accepts_foreign_ ? line_.foreign.translate(split_words(line_.command).back(), flags) : flags) {
     const Option& option = find(name);
     std::vector<std::string>& gathered = texts[option.name()];
     if (!option.takes_a_list()) gathered.clear();
@@ -135,13 +136,13 @@ void Parser::apply_stack_defaults(Files& files) {
   }
   // A saved config leaves nothing open.
   if (is_from_saved_config_) return;
-  const StackDefaults defaults =
-      stack_defaults(line_.command.ends_with("sft"), line_.foreign.typed(), values());
+  const StackDefaults defaults = stack_defaults(has("train-iters"), line_.foreign.typed(), values());
   if (!defaults.question.empty()) refuse("{}", defaults.question);
   line_.is_swift_sft = defaults.is_swift_sft;
 
   std::vector<std::string> changes;
   const auto take = [&](const Flag& flag) {
+    if (!has(flag.name)) return;
     Option& option = find(flag.name);
     const Json before = option.value();
     flag.values.empty() ? option.clear() : option.set(flag.values);

@@ -10,12 +10,12 @@ namespace {
 // Names that tell a stack. Onefold's own prove nothing, though most come from these stacks.
 constexpr std::string_view kSlimeNames =
     "hf-checkpoint ref-load actor-num-nodes actor-num-gpus-per-node num-gpus-per-node colocate sglang- "
-    "use-kl-loss kl-coef reward-key balance-data use-dynamic-batch-size megatron-to-hf-mode "
+    "use-kl-loss reward-key balance-data use-dynamic-batch-size megatron-to-hf-mode "
     "max-actor-ckpt-to-keep qkv-format use-fault-tolerance num-data-storage-units log-passrate "
-    "use-metrics-service use-clearml use-agentic-rollout";
+    "use-metrics-service use-clearml use-agentic-rollout use-opd opd-type";
 constexpr std::string_view kSwiftNames =
     "tuner-type use-hf dataset-num-proc load-from-cache-file load-safetensors attn-impl dataset-shuffle "
-    "adapters";
+    "adapters rlhf-type";
 // Within ms-swift, these tell `swift sft` from `megatron sft`.
 constexpr std::string_view kTransformersNames =
     "learning-rate per-device- gradient-accumulation-steps lr-scheduler-type warmup-ratio warmup-steps "
@@ -31,7 +31,7 @@ bool has_any(const std::vector<Flag>& typed, std::string_view names) {
 
 StackDefaults of_slime(const std::vector<Flag>& typed, const Json& values) {
   StackDefaults defaults{.stack = "slime and Relax",
-                         .flags = {{"eps-clip-high", {to_text(values.at("eps_clip"))}},
+                         .flags = {{"eps-clip-high", {to_text(member(values, "eps_clip"))}},
                                    {"use-tis", {"false"}},
                                    {"apply-chat-template", {"false"}},
                                    {"kl-loss-type", {"k1"}},
@@ -43,10 +43,30 @@ StackDefaults of_slime(const std::vector<Flag>& typed, const Json& values) {
                                    {"lr-decay-style", {"linear"}},
                                    {"weight-decay", {"0.01"}},
                                    {"adam-beta2", {"0.999"}}}};
+  if (member(values, "advantage_estimator") == "cispo")
+    defaults.flags.push_back({"calculate-per-token-loss", {"false"}});
   const Flag* uses_kl = last_named(typed, "use-kl-loss");
   if (uses_kl == nullptr || !uses_kl->is_on()) defaults.overrides.push_back({"kl-loss-coef", {"0"}});
   if (!values.at("custom_rm_path").empty()) defaults.overrides.push_back({"rm-type", {}});
   return defaults;
+}
+
+// Its estimators choose only the advantages, and two of them take the KL off the reward.
+void add_swift_grpo(const std::vector<Flag>& typed, const Json& values, StackDefaults& defaults) {
+  const Json& estimator = member(values, "advantage_estimator");
+  const bool has_kl_in_reward = estimator == "rloo" || estimator == "reinforce_plus_plus";
+  if (!has_kl_in_reward && !has_any(typed, "rlhf-type loss-type")) return;
+  defaults.flags.insert(defaults.flags.end(), {{"eps-clip-high", {to_text(member(values, "eps_clip"))}},
+                                               {"kl-loss-coef", {"0.04"}},
+                                               {"use-tis", {"false"}},
+                                               {"rollout-temperature", {"0.9"}}});
+  if (!has_kl_in_reward) return;
+  defaults.flags.insert(defaults.flags.end(), {{"loss-type", {"grpo"}}, {"kl-in-reward", {"true"}}});
+  if (estimator == "rloo") return;
+  // Its REINFORCE++ divides each reward's lead over its group by the deviation of those leads.
+  defaults.overrides.push_back({"advantage-estimator", {"grpo"}});
+  if (values.at("scale_rewards").is_null() || values["scale_rewards"] == "batch")
+    defaults.overrides.push_back({"scale-rewards", {"advantages"}});
 }
 
 // It also reads the variable.
@@ -68,6 +88,7 @@ StackDefaults stack_defaults(bool is_sft, const std::vector<Flag>& typed, const 
   if (!is_swift && !defaults.is_swift_sft) return {};
   // TRL and LLaMA-Factory have transformers' names too, and the other hub.
   defaults.flags.push_back({"hub", {is_swift ? hub_of_swift() : "none"}});
+  if (!is_sft) add_swift_grpo(typed, values, defaults);
   if (!is_sft || (!defaults.is_swift_sft && has_any(typed, kMegatronNames))) return defaults;
 
   if (values.at("train_iters").is_null()) defaults.flags.push_back({"num-train-epochs", {"3"}});

@@ -14,7 +14,8 @@ struct StackDefaults {
   bool is_swift_sft = false;
 };
 
-// `typed` has the names as they were typed, and `values` the options as they stand.
+// `is_sft` is of any job on a data set, in steps. `typed` has the names as they were typed, and `values` the
+// options as they stand.
 StackDefaults stack_defaults(bool is_sft, const std::vector<Flag>& typed, const Json& values);
 
 }  // namespace onefold

@@ -70,7 +70,7 @@ int64_t weight_bytes_of_a_step(const Decoder& model, int64_t sequences) {
 }
 
 // Cross-entropy, which counts the targets that reach it.
-class CountedLoss final : public Objective {
+class CountedLoss final : public TokenObjective {
  public:
   explicit CountedLoss(int64_t targets) : loss_(targets) {}
 

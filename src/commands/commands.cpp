@@ -20,6 +20,9 @@ struct Command {
 
 constexpr auto kCommands = std::to_array<Command>({
     {"sft", run_sft, "Fine-tune on examples, all weights or LoRA"},
+    {"dpo", run_dpo, "Teach a model to prefer the better answer of each pair"},
+    {"rm", run_rm, "Train a reward model on such pairs"},
+    {"distill", run_distill, "Have a model learn from a teacher, on its own answers"},
     {"grpo", run_grpo, "Improve a model by reinforcement learning from rewards"},
     {"generate", run_generate, "Sample answers to prompts, and grade them"},
     {"serve", run_serve, "Answer requests of OpenAI's API"},

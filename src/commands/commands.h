@@ -9,6 +9,9 @@ namespace onefold {
 void run_command_line(const Arguments& arguments, Host& host);
 
 void run_sft(const Arguments& arguments, Host& host);
+void run_dpo(const Arguments& arguments, Host& host);
+void run_rm(const Arguments& arguments, Host& host);
+void run_distill(const Arguments& arguments, Host& host);
 void run_grpo(const Arguments& arguments, Host& host);
 void run_generate(const Arguments& arguments, Host& host);
 void run_serve(const Arguments& arguments, Host& host);

@@ -22,7 +22,7 @@ struct ExportOptions {
   }
 
   std::string checkpoint;
-  ModelOptions model;
+  ModelOptions model{.head = Head::kAny};
   std::string output;
   bool merge = false;
   std::string dtype = "auto";
@@ -41,7 +41,7 @@ Checkpoint open_checkpoint(const fs::path& path) {
 std::set<TokenId> stop_tokens_of(const fs::path& model, const Json& trained_with, Host& host) {
   const TextOptions text{.apply_chat_template = trained_with.at("apply_chat_template"),
                          .template_variables = trained_with.at("apply_chat_template_kwargs")};
-  return ModelSource({.model = model}, host.files).make_encoder(text).stop_tokens();
+  return ModelSource({.model = model, .head = Head::kAny}, host.files).make_encoder(text).stop_tokens();
 }
 
 void check_architecture(const Json& trained_config, const ModelSource& source, const std::string& name,
@@ -61,7 +61,8 @@ void export_checkpoint(const ExportOptions& options, const fs::path& output, Hos
   const ModelOptions base{.model = options.model.model.empty() ? trained_with.at("model").get<std::string>()
                                                                : options.model.model,
                           .random_init = trained_with.at("random_init"),
-                          .seed = trained_with.at("seed")};
+                          .seed = trained_with.at("seed"),
+                          .head = own_files.spec().is_reward_model ? Head::kScoreOrNew : Head::kLogits};
   std::optional<LoraSpec> lora;
   if (!adapter.is_null()) {
     lora = lora_from_config(adapter);

@@ -2,6 +2,7 @@
 #include "commands/commands.h"
 #include "commands/options/grpo_options.h"
 #include "plan/memory_advice.h"
+#include "rl/reward_model_sampler.h"
 #include "run/data_loader.h"
 #include "run/rank.h"
 #include "sampling/colocated_sampler.h"
@@ -18,9 +19,9 @@ constexpr int64_t kMostGroupsInReward = 256;
 // all.
 class GrpoRank {
  public:
-  GrpoRank(const GrpoOptions& options, const JobRequest& request, RunFolder& folder, ModelSource& source,
+  GrpoRank(const GrpoOptions& options, const JobRequest& request, RunFolder& folder, RlSources& sources,
            const Rank& rank, Host& host)
-      : options_(options), request_(request), folder_(folder), source_(source), rank_(rank), host_(host) {}
+      : options_(options), request_(request), folder_(folder), sources_(sources), rank_(rank), host_(host) {}
 
   Json train() {
     const JobPlan plan = plan_job(with_saved_sizes(request_, folder_, rank_.line()), rank_.device(), facts());
@@ -34,7 +35,7 @@ class GrpoRank {
           [&](int64_t done, int64_t all) {
             host_.console.activity(done < all ? formatted("sampling {}/{}", done, all) : "");
           });
-      return train_with(run, sampler);
+      return train_with(run, plan, sampler);
     }
     job().from_leader([&] { return plan.scheduler; });
     report_engines(*plan.engines);
@@ -49,7 +50,7 @@ class GrpoRank {
         folder_.world(), publisher,
         job().leads() ? std::make_unique<SampleQueue>(job(), roles, limits, encoder_, rewards_, episodes_)
                       : nullptr);
-    return train_with(run, sampler);
+    return train_with(run, plan, sampler);
   }
 
   void sample_only() {
@@ -77,6 +78,7 @@ class GrpoRank {
   Records<Prompt> read(const std::vector<std::string>& specs, RowUse use, const World& world) const {
     PromptRules rules = options_.rollout.prompt_rules(source_.spec(), options_.reward, episodes_);
     rules.refuses_weights = !rules.passes_on_columns;
+    rules.keeps_messages = sources_.teacher || sources_.reward_model;
     return DataLoader(source_, options_.training.text, encoder_, host_.files, world)
         .prompts(specs, use, rules);
   }
@@ -84,16 +86,43 @@ class GrpoRank {
   Rewards build_rewards() const {
     Rewards rewards = options_.reward.build(rank_.line(), host_.files);
     add_own_reward(episodes_, rewards);
-    if (rewards.empty())
+    if (const auto& judge = sources_.reward_model) rewards.add_reward_model(judge->fingerprint());
+    if (!rewards.empty()) return rewards;
+    if (!sources_.teacher) {
       refuse(
           "GRPO needs a reward; give the environment a get_reward(), or pass --rm-type or --custom-rm-path");
+    }
+    for (const auto& [name, is_given] : {std::pair{"dynamic-sampling", options_.dynamic_sampling},
+                                         {"overlong-penalty", options_.overlong_penalty != 0},
+                                         {"eval-prompt-data", !options_.evaluation.prompt_data.empty()}}) {
+      if (is_given) refuse("--{} needs a reward; pass --rm-type or --custom-rm-path, or leave it out", name);
+    }
     return rewards;
   }
 
+  // Of a teacher or a reward model. The prompts' messages hold any --system already.
+  Encoder encoder_of(const ModelSource& frozen) const {
+    TextOptions text = options_.training.text;
+    text.system.clear();
+    return frozen.make_encoder(text);
+  }
+
+  std::optional<TeacherText> read_teacher() const {
+    if (!sources_.teacher) return std::nullopt;
+    return TeacherText(encoder_, encoder_of(*sources_.teacher), prompts_[0],
+                       options_.rollout.episodes.kind() != EpisodeKind::kAnswer);
+  }
+
+  std::set<TokenId> stop_tokens() const {
+    return teacher_text_ ? teacher_text_->stop_tokens() : encoder_.stop_tokens();
+  }
+
   RlConfig loop_config() const {
-    RlConfig config = options_.loop_config(source_.spec(), encoder_.stop_tokens(), std::ssize(prompts_),
-                                           request_.workload.layout);
+    RlConfig config =
+        options_.loop_config(source_.spec(), stop_tokens(), std::ssize(prompts_), request_.workload.layout);
     config.collection.rollout.sampling.token_texts = episodes_.token_texts();
+    config.collection.has_rewards = job().any(!rewards_.empty());
+    config.round.needs_rewards = config.collection.has_rewards && !options_.loss.distills;
     return config;
   }
 
@@ -105,6 +134,11 @@ class GrpoRank {
       longest = std::max(longest, std::ssize(prompt.tokens));
     });
     DataFacts facts = options_.facts(source_.spec(), longest, evaluation_.longest_prompt());
+    if (const auto& teacher = sources_.teacher;
+        teacher && facts.longest_sample > teacher->spec().max_positions) {
+      warn("a sample may have {} tokens, and the teacher was made for {}", facts.longest_sample,
+           teacher->spec().max_positions);
+    }
     if (!facts.shortest_prompt) facts.shortest_prompt = shortest;
     return facts;
   }
@@ -114,15 +148,16 @@ class GrpoRank {
     note("data     {}; {} of {} prompts x {} answers, {} each", counted(std::ssize(prompts_), "prompt"),
          counted(rounds, "round"), options_.rollout.batch_size, options_.rollout.answers,
          counted(config_.steps_per_round, "step"));
-    RunConfig config{.optimization = options_.training.optimizer.config(request_.workload,
-                                                                        rounds * config_.steps_per_round),
-                     .data_fingerprint = fingerprint(prompts_),
-                     .headline_metric = "rollout/raw_reward",
-                     .comparable_metrics = evaluation_.metric_names(),
-                     .needs_reference = config_.loss.kl_coefficient != 0,
-                     .stop_tokens = encoder_.stop_tokens(),
-                     .temperature = config_.loss.temperature,
-                     .prompts_to_try = DataSpec::parse(options_.rollout.prompt_data.front()).path + "@[:3]"};
+    RunConfig config{
+        .optimization =
+            options_.training.optimizer.config(request_.workload, rounds * config_.steps_per_round),
+        .data_fingerprint = fingerprint(prompts_),
+        .headline_metric = config_.round.needs_rewards ? "rollout/raw_reward" : "train/teacher_kl",
+        .comparable_metrics = evaluation_.metric_names(),
+        .needs_reference = config_.algorithm.needs_reference(),
+        .stop_tokens = stop_tokens(),
+        .temperature = config_.algorithm.loss.temperature,
+        .prompts_to_try = DataSpec::parse(options_.rollout.prompt_data.front()).path + "@[:3]"};
     config.comparable_metrics.push_back(config.headline_metric);
     return config;
   }
@@ -139,6 +174,7 @@ class GrpoRank {
     Json inputs = Json::object();
     const Json sources = rewards_.fingerprints();
     for (const auto& [name, fingerprint] : sources.items()) inputs["the reward " + name] = fingerprint;
+    if (sources_.teacher) inputs["the teacher"] = sources_.teacher->fingerprint();
     if (episodes_.environment)
       inputs["the tools or the environment"] = episodes_.environment->describe()["fingerprint"];
     if (!options_.reward.custom.empty() || options_.rollout.episodes.makes_prompts())
@@ -146,21 +182,38 @@ class GrpoRank {
     return inputs;
   }
 
-  Json train_with(TrainingRun& run, Sampler& sampler) {
-    const auto copy = request_.workload.copies_reference
-                          ? source_.load(std::nullopt, Trainable::kNothing, run.model().mesh())
-                          : nullptr;
-    const Decoder& reference = copy ? *copy : run.model();
-    RlLoop loop(config_,
-                {run, sampler, prompts_, evaluation_, config_.loss.kl_coefficient != 0 ? &reference : nullptr,
-                 folder_.world().from_leader([&] { return reward_inputs(); })});
+  Json train_with(TrainingRun& run, const JobPlan& plan, Sampler& sampler) {
+    const Mesh& mesh = run.model().mesh();
+    const bool offloads = plan.workload().offloads_frozen;
+    std::optional<Reference> reference;
+    if (config_.algorithm.needs_reference() && run.model().lora()) {
+      reference.emplace(run.model(), /*with_adapter=*/false);
+    } else if (config_.algorithm.needs_reference()) {
+      reference.emplace(source_.spec(), source_.merged_weights(), mesh, offloads);
+    }
+    std::optional<Teacher> teacher;
+    if (auto& its = sources_.teacher; its && teacher_text_)
+      teacher.emplace(its->spec(), its->merged_weights(), *teacher_text_, run.model(), options_.loss.distills,
+                      offloads);
+    std::optional<RewardModelSampler> judged;
+    if (auto& its = sources_.reward_model) {
+      judged.emplace(sampler, RewardModel{{its->spec(), its->merged_weights(), mesh, offloads},
+                                          encoder_of(*its),
+                                          its->pretrained().padding_token(),
+                                          options_.reward.model_weight(),
+                                          run.limit()});
+    }
+    RlLoop loop(config_, {run, judged ? *judged : sampler, prompts_, evaluation_,
+                          reference ? &*reference : nullptr, teacher ? &*teacher : nullptr,
+                          folder_.world().from_leader([&] { return reward_inputs(); })});
     return run.train(loop);
   }
 
   const GrpoOptions& options_;
   const JobRequest& request_;
   RunFolder& folder_;
-  ModelSource& source_;
+  RlSources& sources_;
+  ModelSource& source_ = sources_.policy;
   const Rank& rank_;
   Host& host_;
   Encoder encoder_ = source_.make_encoder(options_.rollout.episodes.text_options(options_.training.text),
@@ -169,6 +222,7 @@ class GrpoRank {
                                                            options_.reward, job().leads(), host_.files);
   Rewards rewards_ = job().leads() ? build_rewards() : Rewards();
   Records<Prompt> prompts_ = read(options_.rollout.prompt_data, RowUse::kTraining, job());
+  std::optional<TeacherText> teacher_text_ = read_teacher();
   RlConfig config_ = loop_config();
   Evaluation evaluation_{
       options_.evaluation,
@@ -179,28 +233,27 @@ class GrpoRank {
       job()};
 };
 
-}  // namespace
-
-void run_grpo(const Arguments& arguments, Host& host) {
-  const auto [options, line] = parse<GrpoOptions>(
-      {"grpo", "--model runs/sft/final --prompt-data prompts.jsonl --rm-type math --output-dir runs/grpo"},
-      arguments, host.files);
+void train_on_samples(const GrpoOptions& options, const CommandLine& line, Host& host) {
   RunFolder folder(options.training.output, host);
-  if (options.reward.is_empty() && !options.rollout.episodes.makes_prompts())
-    refuse("GRPO needs a reward; pass --rm-type or --custom-rm-path");
+  if (options.reward.is_empty() && !options.rollout.episodes.makes_prompts() && !options.loss.has_teacher())
+    refuse(
+        "GRPO needs a reward; pass --rm-type, --custom-rm-path or --reward-model, or else a --teacher-model");
   options.check();
-  ModelSource source(options.training.model, host.files);
+  RlSources sources = options.open_models(host.files, /*with_weights=*/true);
+  const ModelSource& source = sources.policy;
   const Ranks ranks = options.async.count_ranks(options.training.device, host.cluster);
-  const JobRequest request = options.request(line, source, ranks);
+  const JobRequest request = options.request(line, sources, ranks);
   check_fits(request, ranks);
   if (hand_over_to_launcher(ranks, source.spec(), line, host.cluster)) return;
 
-  const Rank rank(ranks, source, line.with(options.chosen(request, source)), host);
+  const Rank rank(ranks, source, line.with(options.chosen(request, source)), host, request.workload.frozen);
   const World& world = rank.world();
+  if (sources.teacher) check_same_files(world, *sources.teacher);
+  if (sources.reward_model) check_same_files(world, *sources.reward_model);
   const bool trains = request.roles().trains(world.rank());
   folder.check_shared(world);
   if (trains) folder.open(world.subset(0, request.workload.layout.ranks));
-  GrpoRank own(options, request, folder, source, rank, host);
+  GrpoRank own(options, request, folder, sources, rank, host);
   if (trains) {
     const Json summary = own.train();
     if (request.engines) world.from_leader([&] { return Json(summary); });
@@ -208,6 +261,22 @@ void run_grpo(const Arguments& arguments, Host& host) {
     own.sample_only();
     host.console.emit(world.from_leader([] { return Json(); }), "");
   }
+}
+
+}  // namespace
+
+void run_grpo(const Arguments& arguments, Host& host) {
+  const auto [options, line] = parse<GrpoOptions>(
+      {"grpo", "--model runs/sft/final --prompt-data prompts.jsonl --rm-type math --output-dir runs/grpo"},
+      arguments, host.files);
+  train_on_samples(options, line, host);
+}
+
+void run_distill(const Arguments& arguments, Host& host) {
+  const auto [options, line] = parse<DistillOptions>(
+      {"distill", "--model Qwen/Qwen3-0.6B --teacher-model Qwen/Qwen3-4B --prompt-data prompts.jsonl"},
+      arguments, host.files);
+  train_on_samples(options, line, host);
 }
 
 }  // namespace onefold

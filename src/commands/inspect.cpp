@@ -10,13 +10,15 @@ struct InspectOptions {
   void declare(Parser& parser) {
     declare_model(parser, model);
     auto add = parser.section("Data");
-    add("dataset", datasets, "Files or folders of rows, as for sft").required().names_a_path();
+    add("dataset", datasets, "Files or folders of rows, as for sft or dpo").required().names_a_path();
     add("max-length", max_length,
         formatted("Maximum tokens per row; longer rows are dropped and counted (default: {})",
                   kDefaultMaxLength))
         .at_least(2);
     add("split-turns", split_turns, "Make one sample per assistant turn");
-    add("json", json, "Print input_ids and labels, as one JSON line per row");
+    add("pairs", pairs, "Read the rows as dpo does (default: if the first is a pair that sft would refuse)");
+    add("json", json,
+        "Print input_ids and labels, as one JSON line per row; a pair has them under chosen and rejected");
     declare_text(parser, text);
     declare_device(parser, device);
   }
@@ -27,6 +29,7 @@ struct InspectOptions {
   std::vector<std::string> datasets;
   std::optional<int64_t> max_length;
   bool split_turns = false;
+  std::optional<bool> pairs;
   bool json = false;
 };
 
@@ -38,8 +41,8 @@ Json ids_and_labels(const Example& example) {
   return {{"input_ids", example.tokens}, {"labels", labels}};
 }
 
-std::string shown(const Example& example, int64_t number, const Encoder& encoder) {
-  std::string text = formatted("--- {}: {} tokens, {} trained ⟦like this⟧\n", number, example.length(),
+std::string shown(const Example& example, const std::string& title, const Encoder& encoder) {
+  std::string text = formatted("--- {}: {} tokens, {} trained ⟦like this⟧\n", title, example.length(),
                                std::count(example.is_target.begin() + 1, example.is_target.end(), 1));
   for (auto begin = example.is_target.begin(); begin != example.is_target.end();) {
     const auto end = std::find(begin, example.is_target.end(), 1 - *begin);
@@ -52,6 +55,42 @@ std::string shown(const Example& example, int64_t number, const Encoder& encoder
   return text;
 }
 
+bool starts_with_a_pair(const InspectOptions& options, const ModelSource& source) {
+  // A pipe has been read already.
+  const auto is_pipe = [](const std::string& spec) { return fs::is_other(DataSpec::parse(spec).path); };
+  if (std::ranges::any_of(options.datasets, is_pipe)) return false;
+  RowAccess access = source.row_access(options.text);
+  access.use = RowUse::kTraining;
+  std::optional<bool> first;
+  Rows(options.datasets, access).each([&](const Row& row) {
+    if (!first && row.problem.empty()) first = is_pair(row.value);
+  });
+  return first == true;
+}
+
+void show_examples(Records<Example> examples, const InspectOptions& options, const Encoder& encoder,
+                   Console& console) {
+  keep_trainable(examples, options.max_length);
+  for (int64_t i = 0; i < std::ssize(examples); ++i) {
+    throw_if_stop_requested();
+    const Json row = ids_and_labels(examples[i]);
+    console.emit(row, options.json ? to_text(row) : shown(examples[i], std::to_string(i + 1), encoder));
+  }
+}
+
+void show_pairs(Records<Pair> pairs, const InspectOptions& options, const Encoder& encoder,
+                Console& console) {
+  keep_trainable(pairs, options.max_length);
+  for (int64_t i = 0; i < pairs.size(); ++i) {
+    throw_if_stop_requested();
+    const Pair pair = pairs[i];
+    const Json row{{"chosen", ids_and_labels(pair.chosen)}, {"rejected", ids_and_labels(pair.rejected)}};
+    console.emit(row, options.json ? to_text(row)
+                                   : shown(pair.chosen, formatted("{}, chosen", i + 1), encoder) + "\n" +
+                                         shown(pair.rejected, formatted("{}, rejected", i + 1), encoder));
+  }
+}
+
 }  // namespace
 
 void run_inspect(const Arguments& arguments, Host& host) {
@@ -60,13 +99,18 @@ void run_inspect(const Arguments& arguments, Host& host) {
 
   const ModelSource source(options.model, host.files, /*with_weights=*/false);
   const Encoder encoder = source.make_encoder(options.text, options.max_length.value_or(kDefaultMaxLength));
-  Records<Example> examples = DataLoader(source, options.text, encoder, host.files)
-                                  .examples(options.datasets, RowUse::kTraining, options.split_turns);
-  keep_trainable(examples, options.max_length);
-  for (int64_t i = 0; i < std::ssize(examples); ++i) {
-    throw_if_stop_requested();
-    const Json row = ids_and_labels(examples[i]);
-    host.console.emit(row, options.json ? to_text(row) : shown(examples[i], i + 1, encoder));
+  const DataLoader loader(source, options.text, encoder, host.files);
+  std::optional<Records<Example>> examples;
+  try {
+    if (options.pairs != true)
+      examples = loader.examples(options.datasets, RowUse::kTraining, options.split_turns);
+  } catch (const Refusal&) {
+    if (options.pairs || !starts_with_a_pair(options, source)) throw;
+  }
+  if (examples) {
+    show_examples(*examples, options, encoder, host.console);
+  } else {
+    show_pairs(loader.pairs(options.datasets, RowUse::kTraining, {}), options, encoder, host.console);
   }
 }
 

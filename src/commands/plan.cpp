@@ -2,7 +2,7 @@
 
 #include "commands/commands.h"
 #include "commands/options/grpo_options.h"
-#include "commands/options/sft_options.h"
+#include "commands/options/pair_options.h"
 #include "data/examples.h"
 #include "model/layout_rules.h"
 #include "plan/memory_advice.h"
@@ -38,7 +38,7 @@ struct PlanOptions {
     add("device-memory", memory,
         "Memory per device, such as 64GiB; exit with status 2 if the job does not fit");
     add("mean-length", mean_length,
-        "For the time: mean tokens per sample, or in GRPO per answer (default: the maximum)")
+        "For the time: mean tokens per sample, per pair, or per sampled answer (default: the maximum)")
         .within(1, 1e9);
     add("device-tflops", tflops, "For the time: a device's TFLOP/s, as `onefold bench` measures them")
         .above(0);
@@ -106,12 +106,15 @@ Json plan_json(const JobPlan& job) {
           {"memory",
            {{"held", by_purpose(usage.held)},
             {"training", by_purpose(usage.passes)},
-            {"sampling", by_purpose(of_sampler.sampling)}}},
+            {"sampling", by_purpose(of_sampler.sampling)},
+            {"scoring", by_purpose(usage.scoring)}}},
+          {"offloads_frozen_models", workload.offloads_frozen && !workload.frozen.empty()},
           {"peak_memory", job.peak_memory()},
           {"device_memory", plan.device().memory},
           {"fits", job.peak_memory() <= plan.device().memory},
           {"fits_with", usage.peak() <= plan.device().memory ? "" : fitting_options(plan)},
-          {"host_memory", plan.offloaded_bytes(job.request.ranks_per_host)},
+          {"host_memory", plan.offloaded_bytes(job.request.ranks_per_host) +
+                              plan.offloaded_frozen_bytes(job.request.ranks_per_host)},
           {"checkpoint_bytes", job.checkpoint_bytes()},
           {"disk", job.disk_bytes()},
           {"ray_resources", {{plan.device().ray_resource, job.request.ranks()}}}};
@@ -136,6 +139,7 @@ std::string memory_table(const MemoryPlan& plan) {
                   sampling->pool_tokens),
         usage.sampling);
   }
+  if (!usage.scoring.empty()) add("while a frozen model scores", usage.scoring);
   return text + formatted("  {:<22}{:>11} of {}\n", "peak", byte_size(usage.peak()),
                           byte_size(plan.device().memory));
 }
@@ -169,6 +173,8 @@ std::string plan_text(const JobPlan& job) {
   text += offloaded == 0 ? "host     no optimizer state\n"
                          : formatted("host     {} of optimizer state, on {}\n", in_both_units(offloaded),
                                      hosts > 1 ? formatted("the fullest of {} hosts", hosts) : "1 host");
+  if (const int64_t frozen = plan.offloaded_frozen_bytes(job.request.ranks_per_host); frozen > 0)
+    text += formatted("host     {} of frozen models, between their uses\n", in_both_units(frozen));
   return text + formatted("disk     {} per checkpoint; {} at most", in_both_units(job.checkpoint_bytes()),
                           byte_size(job.disk_bytes()));
 }
@@ -231,14 +237,14 @@ void show_plan(const JobRequest& request, const Ranks& ranks, const DataFacts& d
   warn("{}", problem);
 }
 
-void plan_sft(const Arguments& arguments, Host& host) {
-  const auto [options, line] =
-      parse<PlanOptions<SftOptions>>({"plan sft", kPlanExample}, arguments, host.files);
+template <typename Options>
+void plan_steps(const std::string& command, const Arguments& arguments, Host& host) {
+  const auto [options, line] = parse<PlanOptions<Options>>({command, kPlanExample}, arguments, host.files);
   const SftOptions& job = options.job;
   const ModelSource source(job.training.model, host.files, /*with_weights=*/false);
   const Ranks ranks = Ranks::count(job.training.device, host.cluster);
   const JobRequest request = job.training.request(line, source, ranks);
-  const DataFacts data{job.data.max_length.value_or(kDefaultMaxLength),
+  const DataFacts data{(job.has_pairs ? 2 : 1) * job.data.max_length.value_or(kDefaultMaxLength),
                        job.samples_per_step(line, request.workload.layout)};
   const auto keeps_batch = [&job, &line = line, &data](const Layout& layout) {
     try {
@@ -247,20 +253,33 @@ void plan_sft(const Arguments& arguments, Host& host) {
       return false;
     }
   };
-  show_plan(request, ranks, data, {.samples = data.samples_per_step, .longest_answer = data.longest_sample},
-            keeps_batch, options, host.console);
+  RoundShape step{.samples = data.samples_per_step, .longest_answer = data.longest_sample};
+  if constexpr (std::is_same_v<Options, DpoOptions>) {
+    if (options.job.loss().needs_reference()) step.frozen_passes = 1 / std::max(1.0, job.epochs);
+  }
+  show_plan(request, ranks, data, step, keeps_batch, options, host.console);
 }
 
-void plan_grpo(const Arguments& arguments, Host& host) {
-  const auto [options, line] =
-      parse<PlanOptions<GrpoOptions>>({"plan grpo", kPlanExample}, arguments, host.files);
+double frozen_passes_of(const GrpoOptions& job, const Workload& workload) {
+  double passes =
+      (job.algorithm().needs_reference() && workload.lora ? 1 : 0) +
+      (job.algorithm().needs_old_logprobs() ? ratio(job.samples_per_step(), job.samples_per_round()) : 0);
+  for (const Workload::Frozen& model : workload.frozen)
+    passes += product_flops(model.spec, {1, 1}) / product_flops(workload.spec, {1, 1});
+  return passes;
+}
+
+template <typename Options>
+void plan_rounds(const std::string& command, const Arguments& arguments, Host& host) {
+  const auto [options, line] = parse<PlanOptions<Options>>({command, kPlanExample}, arguments, host.files);
   const GrpoOptions& job = options.job;
   job.check();
-  const ModelSource source(job.training.model, host.files, /*with_weights=*/false);
+  const RlSources sources = job.open_models(host.files, /*with_weights=*/false);
+  const ModelSource& source = sources.policy;
   const Ranks ranks = job.async.count_ranks(job.training.device, host.cluster);
   const int64_t prompt = std::min(job.rollout.max_prompt_length.value_or(kAssumedPromptTokens),
                                   job.rollout.longest_prompt(source.spec()));
-  const JobRequest request = job.request(line, source, ranks);
+  const JobRequest request = job.request(line, sources, ranks);
   const DataFacts data = job.facts(source.spec(), prompt, prompt);
   const RoundShape round{
       .samples = job.samples_per_round(),
@@ -269,7 +288,7 @@ void plan_grpo(const Arguments& arguments, Host& host) {
       .steps = job.samples_per_round() / job.samples_per_step(),
       .chunks = job.chunks(source.spec()),
       .rounds_ahead = job.rounds_ahead(),
-      .scores_reference = job.loss.kl_coefficient != 0,
+      .frozen_passes = frozen_passes_of(job, request.workload),
       .replays_routes = job.replays_routes};
   show_plan(
       request, ranks, data, round, [](const Layout& /*layout*/) { return true; }, options, host.console);
@@ -281,12 +300,19 @@ void run_plan(const Arguments& arguments, Host& host) {
   const std::string job = arguments.empty() ? "" : arguments.front();
   if (job == "--help" || job == "-h") {
     throw HelpRequested(
-        "\nUsage: onefold plan sft|grpo [OPTIONS]\n\n`onefold plan sft --help` lists the options: those of "
+        "\nUsage: onefold plan sft|dpo|rm|distill|grpo [OPTIONS]\n\n`onefold plan sft --help` lists the "
+        "options: those of "
         "the job, and a few of its own.");
   }
-  if (job != "sft" && job != "grpo")
-    refuse("say which job to plan: onefold plan sft ..., or onefold plan grpo ...");
-  (job == "sft" ? plan_sft : plan_grpo)({arguments.begin() + 1, arguments.end()}, host);
+  const std::map<std::string, decltype(&plan_steps<SftOptions>)> planners{
+      {"sft", plan_steps<SftOptions>},
+      {"dpo", plan_steps<DpoOptions>},
+      {"rm", plan_steps<RmOptions>},
+      {"distill", plan_rounds<DistillOptions>},
+      {"grpo", plan_rounds<GrpoOptions>}};
+  if (!planners.contains(job))
+    refuse("say which job to plan: onefold plan sft ..., or the same with dpo, rm, distill or grpo");
+  planners.at(job)("plan " + job, {arguments.begin() + 1, arguments.end()}, host);
 }
 
 }  // namespace onefold

@@ -11,6 +11,9 @@ namespace onefold {
 struct Conversation {
   // Starts with the row's "system" and "history", and takes its "tools" and "chat_template_kwargs".
   explicit Conversation(Fields& row);
+  // Of messages that are already in that form. None is trained.
+  Conversation(Json given, Json variables)
+      : messages(std::move(given)), trained(size(), false), template_variables(std::move(variables)) {}
 
   // Adds a row's `key`: text as one turn of `role`, or a list of messages.
   void add(const Json& value, const std::string& key, const std::string& role);

@@ -162,9 +162,23 @@ Example Encoder::conversation(Conversation conversation) const {
 Example Encoder::plain_exchange(const Conversation& conversation) const {
   if (conversation.size() != 2 || !conversation.trained[1]) needs_chat_template();
   if (conversation.messages[1].contains("tool_calls")) needs_chat_template();
-  const std::string prompt = conversation.messages[0]["content"];
-  const std::string whole = prompt + conversation.messages[1]["content"].get<std::string>();
+  return exchange(conversation.messages[0]["content"], conversation.messages[1]["content"]);
+}
+
+Example Encoder::exchange(const std::string& prompt, const std::string& answer) const {
+  const std::string whole = prompt + answer;
   return with_end_token(mark_targets(encode_plain(whole), whole, {{prompt.size(), whole.size()}}));
+}
+
+TokenIds Encoder::transcript(Conversation conversation) const {
+  if (!chat_) {
+    conversation.trained.back() = true;
+    return plain_exchange(conversation).tokens;
+  }
+  conversation.add_default_system(config_.system);
+  break_markers(conversation.messages, names_in(tokenizer().special_tokens()));
+  return rendered(chat_->render_text(conversation.messages, conversation.template_variables,
+                                     /*add_generation_prompt=*/false));
 }
 
 Example Encoder::text(const std::string& text) const {
@@ -202,6 +216,11 @@ Json Encoder::identity() const {
   return {config_.vocabulary,          config_.end_tokens, config_.apply_chat_template,
           config_.template_variables,  config_.system,     tokenizer_ ? tokenizer_->fingerprint() : "",
           or_null(config_.most_tokens)};
+}
+
+std::optional<TokenId> Encoder::usual_end_token() const {
+  if (chat_ && chat_->turn_end_token()) return chat_->turn_end_token();
+  return config_.end_tokens.empty() ? std::nullopt : std::optional(config_.end_tokens.front());
 }
 
 std::set<TokenId> Encoder::stop_tokens() const {

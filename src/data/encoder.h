@@ -52,6 +52,10 @@ class Encoder {
 
   Example conversation(Conversation conversation) const;
   Example text(const std::string& text) const;
+  // With no template.
+  Example exchange(const std::string& prompt, const std::string& answer) const;
+  // All of a conversation, for a model that judges it. A special token that a message spells stays text.
+  TokenIds transcript(Conversation conversation) const;
   TokenIds prompt(Conversation conversation) const;
   // With no template, and with the tokenizer's start token.
   Encoding encode_plain(const std::string& text) const;
@@ -62,9 +66,12 @@ class Encoder {
   std::string decode(std::span<const TokenId> ids, bool keep_special_tokens) const;
   // Every token that ends an answer: the configs', the tokenizer's and the chat template's.
   std::set<TokenId> stop_tokens() const;
+  // The one of those with which the model is trained to end it.
+  std::optional<TokenId> usual_end_token() const;
   // Changes with anything that could change a token.
   Json identity() const;
 
+  bool has_tokenizer() const { return tokenizer_ != nullptr; }
   const Tokenizer& tokenizer() const;
   // Null if none is in use.
   const ChatTemplate* chat_template() const { return chat_ ? &*chat_ : nullptr; }

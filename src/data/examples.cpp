@@ -91,33 +91,39 @@ std::vector<Example> examples_of(Fields& row, const Encoder& encoder, bool split
   return examples;
 }
 
-void keep_trainable(Records<Example>& examples, std::optional<int64_t> max_length) {
-  const int64_t limit = max_length.value_or(kDefaultMaxLength);
-  const int64_t total = examples.size();
-  int64_t longest = 0;
-  int64_t too_long = 0;
-  int64_t lost_reasoning = 0;
-  bool is_sized_up = false;
-  examples.drop_if([&](const Example& example) {
-    const bool is_kept = example.length() <= limit && example.has_target();
-    longest = std::max(longest, example.length());
-    is_sized_up |= example.untokenised_length > 0;
-    too_long += example.length() > limit ? 1 : 0;
-    lost_reasoning += is_kept && example.lost_reasoning ? 1 : 0;
-    return !is_kept;
-  });
-  const int64_t no_target = total - too_long - examples.size();
+bool LengthLimit::admits(const Example& example) {
+  ++rows_;
+  longest_ = std::max(longest_, example.length());
+  is_sized_up_ |= example.untokenised_length > 0;
+  too_long_ += example.length() > limit() ? 1 : 0;
+  return example.length() <= limit();
+}
 
-  if (too_long > 0 && (examples.empty() || (!max_length && too_long * 20 > total))) {
+void LengthLimit::report(bool is_none_left) const {
+  if (too_long_ == 0) return;
+  if (is_none_left || (!max_length_ && too_long_ * 20 > rows_)) {
     refuse(
         "--max-length {} would drop {} of {}; the longest has {}{} tokens, so pass a --max-length that you "
         "accept",
-        limit, too_long, counted(total, "row"), is_sized_up ? "over " : "", longest);
+        limit(), too_long_, counted(rows_, "row"), is_sized_up_ ? "over " : "", longest_);
   }
+  warn("dropped {} of {}: longer than --max-length {}", too_long_, counted(rows_, "row"), limit());
+}
+
+void keep_trainable(Records<Example>& examples, std::optional<int64_t> max_length) {
+  const int64_t total = examples.size();
+  LengthLimit limit(max_length);
+  int64_t no_target = 0;
+  int64_t lost_reasoning = 0;
+  examples.drop_if([&](const Example& example) {
+    if (!limit.admits(example)) return true;
+    no_target += example.has_target() ? 0 : 1;
+    lost_reasoning += example.has_target() && example.lost_reasoning ? 1 : 0;
+    return !example.has_target();
+  });
+  limit.report(/*is_none_left=*/examples.empty());
   if (examples.empty())
     refuse("no row has a token to train; each needs an assistant turn, a completion or a label");
-  if (too_long > 0)
-    warn("dropped {} of {}: longer than --max-length {}", too_long, counted(total, "row"), limit);
   if (no_target > 0) warn("dropped {} of {}: no token to train", no_target, counted(total, "row"));
   if (lost_reasoning > 0) {
     warn(

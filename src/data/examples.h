@@ -10,8 +10,26 @@ constexpr int64_t kDefaultMaxLength = 8192;
 // A row in any supported format: as one example, or as one for each trained turn, ending with that turn.
 std::vector<Example> examples_of(Fields& row, const Encoder& encoder, bool split_turns);
 
-// Drops and counts the examples that are too long or have nothing to train. Refuses if none is left, or if
-// the default length limit costs more than 5% of them.
+// Counts the rows that are too long.
+class LengthLimit {
+ public:
+  explicit LengthLimit(std::optional<int64_t> max_length) : max_length_(max_length) {}
+
+  bool admits(const Example& example);
+  // Warns of them. Refuses if that has left no row, or if the default limit costs more than 5% of them.
+  void report(bool is_none_left) const;
+
+ private:
+  int64_t limit() const { return max_length_.value_or(kDefaultMaxLength); }
+
+  std::optional<int64_t> max_length_;
+  int64_t rows_ = 0;
+  int64_t too_long_ = 0;
+  int64_t longest_ = 0;
+  bool is_sized_up_ = false;
+};
+
+// Drops and counts the examples that are too long or have nothing to train. Refuses if none is left.
 void keep_trainable(Records<Example>& examples, std::optional<int64_t> max_length);
 
 // Changes with any token or mask.

@@ -199,7 +199,8 @@ class RowScanner {
 // The rows of a file that is just {"data": [ROWS]}, or the like. Null for any other row.
 const Json& wrapped_rows(const Json& row) {
   static const Json kNone;
-  if (std::ranges::any_of(kPromptKeys, [&](const char* key) { return has_key(row, key); })) return kNone;
+  const auto has = [&](const char* key) { return has_key(row, key); };
+  if (std::ranges::any_of(kPromptKeys, has) || has("chosen")) return kNone;
   for (const char* key : kWrapperKeys) {
     const Json& rows = member(row, key);
     if (rows.is_array() && !rows.empty() && rows[0].is_object() && !has_key(rows[0], "role") &&

@@ -26,10 +26,9 @@ Prompt encode_prompt(Fields& row, Json label, const Encoder& encoder, const Prom
   if (input.is_array() && !input.empty() && input[0].is_number()) {
     prompt.tokens = unpadded_range(row, key).of(encoder.ready_ids(input, key));
     prompt.content = encoder.decode(prompt.tokens, /*keep_special_tokens=*/false);
-    if (rules.opens_episodes) {
+    if (rules.opens_episodes || rules.keeps_messages)
       prompt.messages = Json::array({{{"role", "user"}, {"content", prompt.content}}});
-      prompt.template_variables = Json::object();
-    }
+    if (rules.opens_episodes) prompt.template_variables = Json::object();
     return prompt;
   }
 
@@ -49,7 +48,7 @@ Prompt encode_prompt(Fields& row, Json label, const Encoder& encoder, const Prom
     conversation.keep_first(last);
   }
   prompt.content = input.is_array() ? conversation.messages : conversation.messages.back()["content"];
-  if (rules.opens_episodes) {
+  if (rules.opens_episodes || rules.keeps_messages) {
     if (!rules.tools.empty()) conversation.template_variables["tools"] = rules.tools;
     conversation.add_default_system(encoder.default_system());
     prompt.messages = conversation.messages;

@@ -16,7 +16,7 @@ struct Prompt {
   Json content;  // the text or the messages, before any template
   Json label;    // null if it has none
   Json row;      // for users' reward functions
-  // For episodes: what the template was given.
+  // If they are kept: what the template was given. Ready ids have no variables, but in episodes.
   Json messages;
   Json template_variables;
 };
@@ -29,8 +29,9 @@ struct PromptRules {
   bool refuses_weights = false;
   bool passes_on_columns = false;  // to a reward of the user's
   bool opens_episodes = false;
-  bool needs_prompt = true;  // an environment or an agent may bring its own
-  Json tools;                // their schemas, in place of the row's
+  bool needs_prompt = true;     // an environment or an agent may bring its own
+  bool keeps_messages = false;  // for another model's template
+  Json tools;                   // their schemas, in place of the row's
 };
 
 // `text` is the row as far as it makes the prompt. One that is too long to be tokenised gets no tokens.

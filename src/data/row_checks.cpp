@@ -49,7 +49,7 @@ void refuse_preferences(Fields& row, const Conversation* conversation) {
                           "rejected_response"}) {
     if (is_chosen || is_blank(field(row.row(), key))) continue;
     refuse(
-        R"(the row has "{}", so it is a preference pair; for SFT, end it with the chosen answer and drop the key)",
+        R"(the row has "{}", so it is a preference pair; train it with onefold dpo or, for SFT, end it with the chosen answer and drop the key)",
         key);
   }
   if (conversation == nullptr) return;

@@ -163,6 +163,7 @@ std::string Rows::lack_of_known_columns(const Source& source) const {
 std::unique_ptr<DataFile> Rows::open(const Source& source) const {
   std::vector<std::string> columns = access_.own_keys;
   columns.insert(columns.end(), kPromptKeys.begin(), kPromptKeys.end());
+  columns.emplace_back("chosen");
   columns.insert(columns.end(), kLabelKeys.begin(), kLabelKeys.end());
   return access_.open(source.path, {{"name", source.name},
                                     {"encoding", access_.encoding},

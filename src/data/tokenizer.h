@@ -34,6 +34,9 @@ class Tokenizer : public Interface {
   // Those, and the other added tokens that the chat template writes, such as <tool_call>.
   virtual std::map<std::string, TokenId> control_tokens() const = 0;
   virtual std::optional<TokenId> end_token() const = 0;
+  virtual std::optional<TokenId> padding_token() const = 0;
+  // Every token, as its files spell it.
+  virtual std::map<std::string, TokenId> vocabulary() const = 0;
 
   // Of its files, the libraries that read them, and the date if a template asks for it.
   virtual std::string fingerprint() const = 0;

@@ -11,6 +11,14 @@ ParameterSpec token_table(const ModelSpec& spec, const std::string& name) {
   return {name, {spec.vocabulary, spec.hidden}, ShardLayout::rows()};
 }
 
+// A reward model's is trained with its adapter, and saved with it.
+ParameterSpec head_of(const ModelSpec& spec, bool with_lora) {
+  if (!spec.is_reward_model) return token_table(spec, kHeadName);
+  return {.name = kScoreName,
+          .shape = {1, spec.hidden},
+          .kind = with_lora ? ParameterKind::kAdapter : ParameterKind::kBase};
+}
+
 ops::VocabularySplit split_vocabulary(const ModelSpec& spec, const Mesh& mesh) {
   ops::VocabularySplit split{mesh[Axis::kTensor]};
   for (int64_t rank = 0; rank < split.group.size(); ++rank) {
@@ -57,7 +65,7 @@ Decoder::Decoder(ModelSpec spec, std::optional<LoraSpec> lora, Trainable trainab
       embedding_(add_embedding(parameters_, spec_)),
       blocks_(add_blocks({spec_, lora_, parameters_})),
       final_norm_({spec_, lora_, parameters_}, "model.norm", spec_.hidden),
-      head_(spec_.tied_head ? embedding_ : parameters_.add(token_table(spec_, kHeadName))) {}
+      head_(spec_.tied_head ? embedding_ : parameters_.add(head_of(spec_, lora_.has_value()))) {}
 
 Decoder Decoder::outline(ModelSpec spec, std::optional<LoraSpec> lora, Trainable trainable,
                          const Layout& layout) {

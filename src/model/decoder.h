@@ -8,6 +8,7 @@ namespace onefold {
 
 constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
 constexpr const char* kHeadName = "lm_head.weight";
+constexpr const char* kScoreName = "score.weight";
 
 struct ForwardOptions {
   bool use_adapters = true;
@@ -36,7 +37,9 @@ class Decoder {
   Tensor decode(const Tensor& tokens, const Tensor& positions, SequenceState& state,
                 const ops::EngineRows& rows) const;
 
-  const ops::Weight& head() const { return head_; }  // [own vocabulary, hidden]
+  const ops::Weight& head() const {
+    return head_;
+  }  // [own vocabulary, hidden], or a reward model's [1, hidden]
   const ops::VocabularySplit& vocabulary() const { return vocabulary_; }
   ops::TokenSplit split_of(const Batch& batch) const { return {mesh()[Axis::kTensor], batch.size()}; }
   const ModelSpec& spec() const { return spec_; }

@@ -56,14 +56,14 @@ int64_t Footprint::working_bytes(const LayerSpec& layer, bool fuses_delta_rule) 
 }
 
 int64_t Footprint::head_bytes(int64_t rows) const {
-  return kCopiesOfLogits * std::min(rows, head_chunk_rows(spec_)) * spec_.vocabulary * kFp32 / tensor_;
+  return kCopiesOfLogits * std::min(rows, head_chunk_rows(spec_)) * spec_.head_outputs() * kFp32 / tensor_;
 }
 
 int64_t Footprint::trained_head_bytes(int64_t rows, bool fuses_logprobs) const {
   const auto [chunk, span] = HeadSteps(spec_, element_size_, tensor_);
   const int64_t kept = span > chunk && rows > chunk ? std::min(rows, span) * element_size_ : 0;
   return ((kCopiesOfLogits * std::min(rows, chunk) * (fuses_logprobs ? element_size_ : kFp32)) + kept) *
-         spec_.vocabulary / tensor_;
+         spec_.head_outputs() / tensor_;
 }
 
 // The experts' rows are not divided, since any rank may get them all.
@@ -101,7 +101,7 @@ double product_flops(const ModelSpec& spec, const ForwardWork& work) {
                    : ((spec.gated_attention ? 3 : 2) * query_width(spec)) + (2 * kv_width(spec));
   }
   return 2 * static_cast<double>(spec.hidden *
-                                 ((work.tokens * outputs) + (work.scored_tokens * spec.vocabulary)));
+                                 ((work.tokens * outputs) + (work.scored_tokens * spec.head_outputs())));
 }
 
 double mixing_flops(const ModelSpec& spec, const ForwardWork& work) {

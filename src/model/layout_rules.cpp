@@ -109,6 +109,11 @@ void check_layout(const ModelSpec& spec, const Layout& layout) {
   check_experts(spec, layout);
 }
 
+void check_frozen_layout(const ModelSpec& spec, Layout layout) {
+  if (spec.experts.count == 0) layout.expert = 1;
+  check_layout(spec, layout);
+}
+
 std::vector<Layout> possible_layouts(const ModelSpec& spec, int64_t ranks) {
   std::vector<Layout> layouts;
   for (const int64_t pipeline :

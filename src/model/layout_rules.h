@@ -10,6 +10,9 @@ namespace onefold {
 // Refuses a layout that the model or the number of ranks does not allow, with the values that would work.
 void check_layout(const ModelSpec& spec, const Layout& layout);
 
+// The same for a frozen model on the trainer's ranks. A dense one leaves their expert groups unused.
+void check_frozen_layout(const ModelSpec& spec, Layout layout);
+
 // Every layout of this many ranks that the model allows.
 std::vector<Layout> possible_layouts(const ModelSpec& spec, int64_t ranks);
 

@@ -12,22 +12,28 @@ namespace onefold {
 namespace {
 
 constexpr std::string_view kPlainRoot = "model.";
+constexpr std::string_view kClassifier = "ForSequenceClassification";
 
 // What a family's config leaves unsaid.
 struct Family {
   std::string_view name;
+  std::string_view class_name;    // in transformers
   int64_t default_head_size = 0;  // 0 for hidden / heads
   bool has_experts = false;
   bool is_hybrid = false;
 };
 
 constexpr auto kFamilies = std::to_array<Family>({
-    {.name = "llama"},
-    {.name = "qwen2"},
-    {.name = "qwen3", .default_head_size = 128},
-    {.name = "qwen3_moe", .has_experts = true},
-    {.name = "qwen3_5", .default_head_size = 256, .is_hybrid = true},
-    {.name = "qwen3_5_moe", .default_head_size = 256, .has_experts = true, .is_hybrid = true},
+    {.name = "llama", .class_name = "Llama"},
+    {.name = "qwen2", .class_name = "Qwen2"},
+    {.name = "qwen3", .class_name = "Qwen3", .default_head_size = 128},
+    {.name = "qwen3_moe", .class_name = "Qwen3Moe", .has_experts = true},
+    {.name = "qwen3_5", .class_name = "Qwen3_5", .default_head_size = 256, .is_hybrid = true},
+    {.name = "qwen3_5_moe",
+     .class_name = "Qwen3_5Moe",
+     .default_head_size = 256,
+     .has_experts = true,
+     .is_hybrid = true},
 });
 
 const Family& family_of(const Json& config) {
@@ -181,6 +187,15 @@ void read_layers(const Json& config, const Family& family, ModelSpec& spec) {
     spec.feed_forward = size_at(config, "intermediate_size");
 }
 
+bool is_reward_model(const Json& config) {
+  const auto classes = member_or(config, "architectures", std::vector<std::string>());
+  if (classes.empty() || !classes.front().ends_with(kClassifier)) return false;
+  const Json& names = member(config, "id2label");
+  const int64_t labels = names.empty() ? size_at(config, "num_labels", 2) : std::ssize(names);
+  if (labels != 1) refuse("the model is a classifier with {} labels; a reward model has one", labels);
+  return true;
+}
+
 ModelSpec read_spec(const Json& outer) {
   const Family& family = family_of(outer);
   ModelSpec spec{.family = std::string(family.name)};
@@ -204,6 +219,8 @@ ModelSpec read_spec(const Json& outer) {
   spec.norm_epsilon = member_or(config, "rms_norm_eps", 1e-6);
   spec.initializer_range = member_or(config, "initializer_range", 0.02);
   spec.tied_head = member_or(outer, "tie_word_embeddings", member_or(config, "tie_word_embeddings", false));
+  spec.is_reward_model = is_reward_model(outer);
+  spec.tied_head &= !spec.is_reward_model;
   spec.output_bias = spec.family != "qwen2" && member_or(config, "attention_bias", false);
   spec.qkv_bias = spec.family == "qwen2" || spec.output_bias;
   spec.feed_forward_bias = spec.family == "llama" && member_or(config, "mlp_bias", false);
@@ -227,6 +244,17 @@ ModelSpec ModelSpec::from_config(const Json& config, const std::string& source) 
   } catch (const Json::exception& error) {
     refuse("{}: {}; fix the config", source, reason_of(error));
   }
+}
+
+Json as_reward_model(Json config, const Json& padding_token) {
+  const bool is_text_half = member_or<std::string>(config, "model_type", "").ends_with("_text");
+  config["architectures"] = {
+      formatted("{}{}{}", family_of(config).class_name, is_text_half ? "Text" : "", kClassifier)};
+  config["id2label"] = {{"0", "LABEL_0"}};
+  config["label2id"] = {{"LABEL_0", 0}};
+  config["pad_token_id"] = padding_token;
+  if (member(config, "text_config").is_object()) config["text_config"]["pad_token_id"] = padding_token;
+  return config;
 }
 
 std::string with_language_model_root(const std::string& name) {

@@ -48,6 +48,7 @@ struct ModelSpec {
   static ModelSpec from_config(const Json& config, const std::string& source);
 
   bool operator==(const ModelSpec&) const = default;
+  int64_t head_outputs() const { return is_reward_model ? 1 : vocabulary; }
   int64_t layers_with(Mixer mixer) const { return std::ranges::count(layers, mixer, &LayerSpec::mixer); }
   int64_t layers_with_experts() const { return std::ranges::count(layers, true, &LayerSpec::has_experts); }
   // How many experts a token chooses on its way through the model.
@@ -74,8 +75,12 @@ struct ModelSpec {
   bool gated_attention = false;
   bool zero_centered_norms = false;
   bool is_part_of_multimodal = false;
+  bool is_reward_model = false;           // its head gives one score, and no logits
   std::vector<float> rotary_frequencies;  // one per pair of rotated dimensions
 };
+
+// The config of a sequence classifier with one label on the same decoder.
+Json as_reward_model(Json config, const Json& padding_token);
 
 // Parameters and modules are named from "model.". A multimodal model has them under this root instead.
 constexpr std::string_view kLanguageModelRoot = "model.language_model.";

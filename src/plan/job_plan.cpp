@@ -23,6 +23,7 @@ MicroBatchLimit plan_passes(const DataFacts& data, MemoryPlan& memory, Sizes& si
   const int64_t least =
       pass_tokens(sizes.micro_batch_tokens.value_or(sizes.micro_batch_samples ? most_samples * longest : 0));
   memory.set_passes(least, longest);
+  memory.choose_offload(least, longest);
   memory.choose_recompute(least);
   if (!sizes.micro_batch_tokens && !sizes.micro_batch_samples) {
     // A pipeline idles unless it has several micro-batches for each stage.

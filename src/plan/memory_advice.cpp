@@ -33,6 +33,7 @@ std::vector<Layout> layouts_to_try(const Workload& workload, int64_t ranks) {
   std::ranges::stable_sort(layouts, {}, [](const Layout& layout) {
     return std::tuple(layout.tensor * layout.pipeline, layout.pipeline, layout.expert);
   });
+  std::erase_if(layouts, [&](const Layout& layout) { return !suits_frozen_models(workload, layout); });
   if (ranks == workload.layout.ranks) layouts.insert(layouts.begin(), workload.layout);
   return layouts;
 }
@@ -46,6 +47,7 @@ std::optional<Workload> fitting_on(int64_t ranks, const MemoryPlan& plan) {
       Workload candidate = frugal(given, layout);
       candidate.recomputes = given.recomputes || recomputes;
       candidate.offloads_optimizer = given.offloads_optimizer || offloads;
+      candidate.offloads_frozen |= given.may_offload_frozen && !plan.device().is_host();
       // The margin leaves room for more than the frugal sizes.
       if (MemoryPlan(candidate, plan.device()).usage().peak() <= plan.device().memory / 100 * 85)
         return candidate;
@@ -68,7 +70,7 @@ std::string remedy(const MemoryPlan& plan) {
 void report_memory(const MemoryPlan& plan) {
   const MemoryPlan::Usage usage = plan.usage();
   std::vector<std::string> parts;
-  for (const Purposes* purposes : {&usage.held, &usage.passes, &usage.sampling}) {
+  for (const Purposes* purposes : {&usage.held, &usage.passes, &usage.sampling, &usage.scoring}) {
     for (const auto& [purpose, bytes] : *purposes) parts.push_back(purpose + " " + byte_size(bytes));
   }
   note("memory   {}; at most {} of {}", joined(parts, ", "), byte_size(usage.peak()),
@@ -78,6 +80,15 @@ void report_memory(const MemoryPlan& plan) {
 }
 
 }  // namespace
+
+bool suits_frozen_models(const Workload& workload, const Layout& layout) {
+  try {
+    for (const Workload::Frozen& model : workload.frozen) check_frozen_layout(model.spec, layout);
+    return true;
+  } catch (const Refusal&) {
+    return false;
+  }
+}
 
 std::string options_for(const Workload& found, const Workload& given) {
   std::vector<std::string> options;
@@ -132,7 +143,8 @@ std::string memory_problem(const MemoryPlan& plan) {
 }
 
 void check_state_fits(const MemoryPlan& plan) {
-  const int64_t held = total_of(plan.usage().held) + plan.resharded_bytes();
+  const int64_t held =
+      total_of(plan.usage().held) + std::max(plan.resharded_bytes(), total_of(plan.usage().scoring));
   if (held <= plan.device().memory) return;
   refuse("the weights{} need {} per device, but each device has {}; {}",
          plan.workload().trains ? " and their training state" : "", byte_size(held),
@@ -160,6 +172,8 @@ void report(const MemoryPlan& plan) {
   }
   if (workload.recomputes && workload.may_recompute)
     note("layers are computed again in the backward pass, to fit the memory");
+  if (workload.offloads_frozen && !workload.frozen.empty())
+    note("frozen models are kept in host memory between uses");
   report_memory(plan);
 }
 

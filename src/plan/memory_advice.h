@@ -4,6 +4,8 @@
 
 namespace onefold {
 
+bool suits_frozen_models(const Workload& workload, const Layout& layout);
+
 // The options that turn the given job into the other.
 std::string options_for(const Workload& found, const Workload& given);
 

@@ -54,6 +54,32 @@ MemoryPlan::MemoryPlan(Workload workload, DeviceProfile device)
   const Stage whole = stages_under({}).front();
   parameters_ = whole.weights;
   trained_parameters_ = whole.trained;
+  count_frozen();
+  if (workload_.may_offload_frozen && device_.memory > 0) choose_offload(0, 0);
+}
+
+void MemoryPlan::count_frozen() {
+  const Layout& layout = workload_.layout;
+  for (const Workload::Frozen& model : workload_.frozen) {
+    for (Stage& stage : stages_) stage.frozen.push_back(0);
+    const Decoder outline = Decoder::outline(model.spec, std::nullopt, Trainable::kNothing, layout);
+    for (const Parameter& parameter : outline.parameters()) {
+      for (const int64_t stage : parameter.layout.stages)
+        stages_[stage].frozen.back() +=
+            c10::multiply_integers(parameter.shape) / parameter.layout.shards(parameter.shape, layout);
+    }
+  }
+}
+
+int64_t MemoryPlan::offloaded_frozen_bytes(int64_t ranks_per_host) const {
+  if (!workload_.offloads_frozen) return 0;
+  const Layout& layout = workload_.layout;
+  Shape by_host(ceil_div(layout.ranks, ranks_per_host));
+  for (int64_t rank = 0; rank < layout.ranks; ++rank) {
+    const Shape& frozen = stages_[rank / (layout.ranks / layout.pipeline)].frozen;
+    by_host[rank / ranks_per_host] += std::reduce(frozen.begin(), frozen.end());
+  }
+  return element_size_ * std::ranges::max(by_host);
 }
 
 std::vector<MemoryPlan::Stage> MemoryPlan::stages_under(const Layout& layout) const {
@@ -153,14 +179,20 @@ int64_t MemoryPlan::graph_bytes(const Workload::Sampling& sampling) const {
 Purposes MemoryPlan::held(const Stage& stage) const {
   const bool optimizer_is_here = !workload_.offloads_optimizer || device_.is_host();
   const bool has_masters = device_.dtype != at::kFloat || workload_.offloads_optimizer;
-  return {{"runtime", device_.runtime_bytes},
-          {"collective buffers",
-           (communicators() + std::ssize(stage.gradient_groups)) * device_.communicator_bytes},
-          {"weights", stage.weights * element_size_},
-          {"reference", workload_.copies_reference ? stage.weights * element_size_ : 0},
-          {"master weights", optimizer_is_here && has_masters ? stage.owned * kFp32 : 0},
-          {"gradients", (stage.trained + stage.summed) * kFp32},
-          {"optimizer", optimizer_is_here ? 2 * stage.owned * kFp32 : 0}};
+  Purposes purposes{{"runtime", device_.runtime_bytes},
+                    {"collective buffers",
+                     (communicators() + std::ssize(stage.gradient_groups)) * device_.communicator_bytes},
+                    {"weights", stage.weights * element_size_},
+                    {"master weights", optimizer_is_here && has_masters ? stage.owned * kFp32 : 0},
+                    {"gradients", (stage.trained + stage.summed) * kFp32},
+                    {"optimizer", optimizer_is_here ? 2 * stage.owned * kFp32 : 0}};
+  for (size_t i = 0; i < stage.frozen.size() && (!workload_.offloads_frozen || device_.is_host()); ++i)
+    purposes.emplace_back(workload_.frozen[i].role, stage.frozen[i] * element_size_);
+  if (&stage == &stages_.back()) {
+    purposes.emplace_back("teacher's head", workload_.teacher_hidden * workload_.spec.vocabulary *
+                                                element_size_ / workload_.layout.tensor);
+  }
+  return purposes;
 }
 
 Purposes MemoryPlan::passes(size_t stage, int64_t tokens) const {
@@ -178,12 +210,16 @@ Purposes MemoryPlan::passes(size_t stage, int64_t tokens) const {
   const auto [computed, scored] = rows_of(workload_, tokens);
   // Each answer has its own copy of a shared prompt's keys and values.
   const int64_t copied_keys = workload_.recomputes ? 0 : (tokens - computed) * own.kv_bytes_per_token();
-  return {
-      {"activations",
-       copied_keys +
-           (computed * ((in_flight * kept) + (layers_at_work * most_working_bytes(own, holdings.layers))))},
-      {"logits", stage + 1 == stages_.size() ? own.trained_head_bytes(scored, device_.fuses_logprobs) : 0},
-      {"gradient buckets", buckets * kFp32 * (device_.is_host() ? 2 : 1)}};
+  // A divergence has both models' log-probs, in fp32.
+  const int64_t logits = workload_.teacher_hidden > 0
+                             ? (2 * own.trained_head_bytes(scored, /*fuses_logprobs=*/false)) +
+                                   (scored * workload_.teacher_hidden * element_size_)
+                             : own.trained_head_bytes(scored, device_.fuses_logprobs);
+  return {{"activations",
+           copied_keys + (computed * ((in_flight * kept) +
+                                      (layers_at_work * most_working_bytes(own, holdings.layers))))},
+          {"logits", stage + 1 == stages_.size() ? logits : 0},
+          {"gradient buckets", buckets * kFp32 * (device_.is_host() ? 2 : 1)}};
 }
 
 Purposes MemoryPlan::sampling(const Workload::Sampling& sampling) const {
@@ -211,15 +247,32 @@ Purposes MemoryPlan::sampling(const Workload::Sampling& sampling) const {
       {"graphs", graph_bytes(sampling)}};
 }
 
+Purposes MemoryPlan::scoring(size_t stage, int64_t tokens) const {
+  Purposes most;
+  for (size_t i = 0; i < workload_.frozen.size(); ++i) {
+    const auto& [role, spec] = workload_.frozen[i];
+    const Footprint own(spec, element_size_, workload_.layout.tensor);
+    const bool has_head = stage + 1 == stages_.size();
+    const Purposes needed{
+        {role, workload_.offloads_frozen ? stages_[stage].frozen[i] * element_size_ : 0},
+        {"activations", tokens * most_working_bytes(own, spec.layers)},
+        {"logits",
+         has_head ? own.trained_head_bytes(rows_of(workload_, tokens).scored, device_.fuses_logprobs) : 0}};
+    if (total_of(needed) > total_of(most)) most = needed;
+  }
+  return most;
+}
+
 MemoryPlan::Usage MemoryPlan::usage() const {
   const Purposes of_sampling = workload_.sampling ? sampling(*workload_.sampling) : Purposes();
   Usage fullest;
   for (size_t stage = 0; stage < stages_.size(); ++stage) {
     Usage usage{held(stages_[stage]),
-                workload_.pass_tokens > 0 ? passes(stage, workload_.pass_tokens) : Purposes(), of_sampling};
+                workload_.pass_tokens > 0 ? passes(stage, workload_.pass_tokens) : Purposes(), of_sampling,
+                scoring(stage, workload_.pass_tokens)};
     if (usage.peak() > fullest.peak()) fullest = std::move(usage);
   }
-  for (Purposes* purposes : {&fullest.held, &fullest.passes, &fullest.sampling}) {
+  for (Purposes* purposes : {&fullest.held, &fullest.passes, &fullest.sampling, &fullest.scoring}) {
     std::erase_if(*purposes, [](const auto& purpose) { return purpose.second == 0; });
   }
   return fullest;
@@ -232,6 +285,20 @@ int64_t MemoryPlan::spare_bytes(const Stage& stage) const {
   return (ours / 100 * kUsablePercent) - total_of(held(stage));
 }
 
+void MemoryPlan::choose_offload(int64_t pass_tokens, int64_t longest_sequence) {
+  if (!workload_.may_offload_frozen || workload_.frozen.empty() || device_.is_host()) return;
+  int64_t of_one_group = 0;
+  if (auto group = workload_.sampling; group && longest_sequence > 0) {
+    group->sequences = group->answers_per_prompt;
+    group->pool_tokens = group->sequences * longest_sequence;
+    of_one_group = total_of(sampling(*group));
+  }
+  for (size_t stage = 0; stage < stages_.size(); ++stage) {
+    const int64_t of_passes = pass_tokens > 0 ? total_of(passes(stage, pass_tokens)) : 0;
+    if (std::max(of_passes, of_one_group) > spare_bytes(stages_[stage])) workload_.offloads_frozen = true;
+  }
+}
+
 void MemoryPlan::choose_recompute(int64_t pass_tokens) {
   for (size_t stage = 0; stage < stages_.size() && workload_.may_recompute; ++stage) {
     if (total_of(passes(stage, pass_tokens)) > spare_bytes(stages_[stage])) workload_.recomputes = true;
@@ -241,7 +308,8 @@ void MemoryPlan::choose_recompute(int64_t pass_tokens) {
 int64_t MemoryPlan::fitting_pass_tokens() const {
   int64_t tokens = device_.batch_tokens;
   for (size_t stage = 0; stage < stages_.size(); ++stage) {
-    while (tokens > 1 && total_of(passes(stage, tokens)) > spare_bytes(stages_[stage]))
+    while (tokens > 1 && std::max(total_of(passes(stage, tokens)), total_of(scoring(stage, tokens))) >
+                             spare_bytes(stages_[stage]))
       tokens = tokens * 7 / 8;
   }
   return tokens;

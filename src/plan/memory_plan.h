@@ -30,20 +30,26 @@ class MemoryPlan {
   void set_passes(int64_t pass_tokens, int64_t longest_sample);
   void set_sampling(const Workload::Sampling& sampling) { workload_.sampling = sampling; }
 
+  // Offloads frozen models, where that is left open and such passes, or one group of answers, would not fit
+  // beside them.
+  void choose_offload(int64_t pass_tokens, int64_t longest_sequence);
   // Turns recompute on, where that is left open and such passes would not fit without it.
   void choose_recompute(int64_t pass_tokens);
 
-  // What fits beside the weights and their training state. Passes and sampling take turns.
+  // What fits beside the weights and their training state. Passes, sampling and frozen models take turns.
   int64_t fitting_pass_tokens() const;
   int64_t fitting_sequences(const Workload::Sampling& sampling) const;
   int64_t fitting_pool_tokens(Workload::Sampling sampling) const;
 
   struct Usage {
-    int64_t peak() const { return total_of(held) + std::max(total_of(passes), total_of(sampling)); }
+    int64_t peak() const {
+      return total_of(held) + std::max({total_of(passes), total_of(sampling), total_of(scoring)});
+    }
 
     Purposes held;  // throughout the job
     Purposes passes;
     Purposes sampling;
+    Purposes scoring;  // by the frozen model that needs the most
   };
   Usage usage() const;
   // Of the copy that a sampler with another layout needs.
@@ -56,6 +62,9 @@ class MemoryPlan {
   // What is offloaded to the fullest host, where the trainer has the first ranks.
   int64_t offloaded_bytes(int64_t ranks_per_host) const;
 
+  // The same of the frozen models.
+  int64_t offloaded_frozen_bytes(int64_t ranks_per_host) const;
+
   // What one rank of a stage has, in values.
   struct Stage {
     int64_t weights = 0;
@@ -64,6 +73,7 @@ class MemoryPlan {
     int64_t summed = 0;  // of those, the ones that other ranks hold too
     int64_t summed_shards = 0;
     int64_t largest_summed_shard = 0;
+    Shape frozen;  // the weights of each such model
     std::vector<LayerSpec> layers;
     std::set<Shape> gradient_groups;  // the ranks that sum a gradient with its first
   };
@@ -79,6 +89,8 @@ class MemoryPlan {
   Purposes held(const Stage& stage) const;
   Purposes passes(size_t stage, int64_t tokens) const;
   Purposes sampling(const Workload::Sampling& sampling) const;
+  Purposes scoring(size_t stage, int64_t tokens) const;
+  void count_frozen();
   int64_t spare_bytes(const Stage& stage) const;
   int64_t spare_for_sampling(const Workload::Sampling& sampling) const;
 

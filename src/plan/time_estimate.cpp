@@ -56,7 +56,8 @@ class TrainerTime {
 
   TimeEstimate of_round() {
     const int64_t per_step = round_.samples / round_.steps;
-    if (round_.scores_reference) add_passes(round_.samples, /*trains=*/false);
+    if (round_.frozen_passes > 0)
+      add_passes(share_rounded_up(round_.frozen_passes, round_.samples), /*trains=*/false);
     if (round_.steps > 1) add_passes(round_.samples - per_step, /*trains=*/false);
     const int64_t parts = ceil_div(chunks_of(job_, round_), round_.steps);
     for (int64_t part = 0; part < parts; ++part) add_passes(ceil_div(per_step, parts), /*trains=*/true);
@@ -260,6 +261,10 @@ TimeEstimate estimate_time(const JobPlan& plan, const RoundShape& round) {
   const auto& sampling = plan.sampler().workload().sampling;
   if (!sampling) return time;
   time.communication += dealing_seconds(plan, round);
+  if (const int64_t bytes = plan.memory.offloaded_frozen_bytes(1);
+      bytes > 0 && !plan.memory.device().is_host())
+    time.communication +=
+        real(bytes * std::max(chunks_of(plan, round), round.steps)) / plan.memory.device().rates.host_link;
   const double seconds = sampling_seconds(plan, *sampling, round);
   if (!plan.engines) {
     time.sampling = seconds;
@@ -285,7 +290,9 @@ std::optional<FasterPlan> faster_plan(const JobPlan& plan, DataFacts data, const
   std::optional<FasterPlan> best;
   double to_beat = kClearlyFaster * estimate_time(plan, round).total();
   for (const Layout& layout : possible_layouts(given.spec, given.layout.ranks)) {
-    if (layout.tensor > plan.request.ranks_per_host || !keeps_batch(layout)) continue;
+    if (layout.tensor > plan.request.ranks_per_host || !keeps_batch(layout) ||
+        !suits_frozen_models(given, layout))
+      continue;
     for (const bool offloads : std::set{false, given.offloads_optimizer}) {
       JobRequest request = with_layout(plan.request, layout);
       request.workload.offloads_optimizer = offloads;

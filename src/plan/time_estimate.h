@@ -4,7 +4,7 @@
 
 namespace onefold {
 
-// One SFT step, or one GRPO round.
+// One step on examples or pairs, or one round of sampling and training.
 struct RoundShape {
   int64_t samples = 0;
   int64_t prompt = 0;  // tokens that are neither sampled nor scored
@@ -13,7 +13,7 @@ struct RoundShape {
   int64_t steps = 1;
   int64_t chunks = 1;  // in which the first step gets its samples
   int64_t rounds_ahead = 0;
-  bool scores_reference = false;
+  double frozen_passes = 0;  // over each sample, in units of a forward pass of the trained model
   bool replays_routes = false;
 };
 

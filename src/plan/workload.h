@@ -19,6 +19,12 @@ struct Workload {
     bool caches_prefixes = false;
   };
 
+  // A further model on the trainer's ranks.
+  struct Frozen {
+    std::string role;
+    ModelSpec spec;
+  };
+
   ModelSpec spec;
   std::optional<LoraSpec> lora;
   Layout layout;
@@ -26,8 +32,11 @@ struct Workload {
   bool recomputes = false;
   bool may_recompute = false;  // if memory is short
   bool offloads_optimizer = false;
-  bool copies_reference = false;
-  int64_t pass_tokens = 0;  // the most in a micro-batch
+  std::vector<Frozen> frozen;
+  bool offloads_frozen = false;     // to host memory, between uses
+  bool may_offload_frozen = false;  // if memory is short
+  int64_t teacher_hidden = 0;       // where its head is walked beside the model's
+  int64_t pass_tokens = 0;          // the most in a micro-batch
   int64_t longest_sample = 0;
   // In GRPO, a sample is a prompt and one of its answers, and only that is scored.
   int64_t longest_answer = 0;

@@ -33,11 +33,14 @@ double waiting_seconds(const Json& metrics) {
 std::vector<Concern> Concerns::add(const Json& metrics, bool is_last) {
   const auto known = std::ssize(all_);
   step_ = static_cast<int64_t>(number_of(metrics, "step"));
+  if (first_.is_null()) first_ = metrics;
+  if (metrics.contains("train/reward_accuracy")) judge_pairs(metrics, is_last);
   if (metrics.contains("rollout/round")) add_to_rounds(metrics);
   if (rounds_.size() == kRoundsJudged || (is_last && !rounds_.empty())) {
     judge_answers();
     judge_episodes();
     judge_policy();
+    judge_judges(metrics);
     if (metrics.contains("sync/version")) judge_balance();
   }
   if (member(metrics, "eval/loss").is_number()) judge_validation(metrics["eval/loss"]);
@@ -74,7 +77,8 @@ double Concerns::mean_of(const std::string& name) const {
 }
 
 void Concerns::judge_answers() {
-  set("Rewards are all equal", mean_of("rollout/zero_std_ratio") == 1, [&] {
+  const bool has_teacher = rounds_.back().metrics.contains("train/teacher_kl");
+  set("Rewards are all equal", !has_teacher && mean_of("rollout/zero_std_ratio") == 1, [&] {
     return formatted(
         "for {} every group's rewards were equal, so nothing is learnt (mean reward {:.2f}); look at "
         "rollouts/ to see whether the prompts are too easy or too hard, or the reward misreads the answers",
@@ -141,6 +145,13 @@ void Concerns::judge_policy() {
             "reward is where you want it, lower --lr or raise --entropy-coef",
             highest_entropy_, entropy);
       });
+  const double masked = mean_of("train/masked_ratio");
+  set("Most tokens are masked", masked > kMost, [&] {
+    return formatted(
+        "{:.0f}% of the tokens are masked as off-policy, and teach nothing; raise --opsm-delta, or widen "
+        "--tis-clip-low and --tis-clip",
+        100 * masked);
+  });
   const double gap = mean_of("train/train_rollout_logprob_abs_diff");
   set("Sampler and trainer disagree", gap > kWideGap, [&] {
     return formatted(
@@ -148,6 +159,59 @@ void Concerns::judge_policy() {
         mean_of("rollout/staleness_max") > 0
             ? "lower --max-staleness or --lr"
             : "run onefold doctor, and for a model with experts pass --use-rollout-routing-replay");
+  });
+}
+
+// A teacher, or a reward model.
+void Concerns::judge_judges(const Json& metrics) {
+  constexpr double kNotableRise = 2;
+  constexpr double kLeastKl = 0.05;
+  const bool has_teacher = metrics.contains("train/teacher_kl");
+  const double first_kl = number_of(first_, "train/teacher_kl");
+  const double kl = mean_of("train/teacher_kl");
+  set("The student is leaving the teacher", kl > kLeastKl && kl > kNotableRise * first_kl, [&] {
+    return formatted(
+        "the KL from the teacher has risen from {:.3g} to {:.3g}; lower --lr, or beside rewards raise "
+        "--opd-kl-coef",
+        first_kl, kl);
+  });
+  const double first_length = number_of(first_, "rollout/response_len");
+  const double length = mean_of("rollout/response_len");
+  set("Answers are growing", (has_teacher || has_reward_model_) && length > kNotableRise * first_length, [&] {
+    return formatted(
+        "answers have grown from {:.0f} to {:.0f} tokens; look at rollouts/ to see whether {}", first_length,
+        length,
+        has_teacher ? "they still end, as the teacher's do" : "the reward model merely favours long ones");
+  });
+}
+
+void Concerns::judge_pairs(const Json& metrics, bool is_last) {
+  constexpr size_t kStepsJudged = 20;
+  constexpr int64_t kStepsToLearn = 100;
+  constexpr double kChance = 0.55;
+  constexpr double kNatsLost = 1;
+  steps_.push_back(metrics);
+  if (steps_.size() > kStepsJudged) steps_.pop_front();
+  const auto mean = [&](const char* name) {
+    Mean values;
+    for (const Json& step : steps_) values.add(number_of(step, name));
+    return values.value();
+  };
+  const double accuracy = mean("train/reward_accuracy");
+  const bool has_had_time = steps_.size() == kStepsJudged && (is_last || step_ >= kStepsToLearn);
+  set("Pairs are not told apart", has_had_time && accuracy < kChance, [&] {
+    return formatted(
+        "the chosen answer wins only {:.0f}% of the pairs; check them with onefold inspect, or raise --lr",
+        100 * accuracy);
+  });
+  const double before = number_of(first_, "train/chosen_nll");
+  const double now = mean("train/chosen_nll");
+  set("Chosen answers are becoming unlikely", now > before + kNatsLost, [&] {
+    return formatted(
+        "the loss per token of the chosen answers has risen from {:.3g} to {:.3g}, so the model is leaving "
+        "both "
+        "answers behind; pass --rpo-alpha 1, or lower --lr",
+        before, now);
   });
 }
 

@@ -18,7 +18,9 @@ struct Concern {
 class Concerns {
  public:
   // `options` are the run's, as config.yaml has them.
-  explicit Concerns(const Json& options) : ignores_ends_(member(options, "ignore_eos") == true) {}
+  explicit Concerns(const Json& options)
+      : ignores_ends_(member(options, "ignore_eos") == true),
+        has_reward_model_(!member_or<std::string>(options, "reward_model", "").empty()) {}
 
   // Takes each step in turn, and returns what arises for the first time. Most concerns need three rounds,
   // unless the run has no more.
@@ -38,6 +40,8 @@ class Concerns {
   void judge_answers();
   void judge_episodes();
   void judge_policy();
+  void judge_judges(const Json& metrics);
+  void judge_pairs(const Json& metrics, bool is_last);
   void judge_balance();
   void judge_health(const Json& metrics, bool is_last);
   void judge_validation(double loss);
@@ -45,8 +49,11 @@ class Concerns {
   void set(const std::string& name, bool holds, const std::function<std::string()>& describe);
 
   bool ignores_ends_;
+  bool has_reward_model_;
   int64_t step_ = 0;
   std::deque<RoundFigures> rounds_;  // the last few
+  Json first_;                       // the first step's metrics
+  std::deque<Json> steps_;           // the last few, of a run on pairs
   double highest_entropy_ = 0;
   std::optional<std::pair<double, int64_t>> lowest_validation_loss_;  // and its step
   std::vector<Concern> all_;

@@ -18,13 +18,16 @@ constexpr double kStepsThatShowASpread = 3;
 bool is_of_rl(const Json& metrics) { return metrics.contains("rollout/round"); }
 
 double surprise_of(const Json& metrics) {
-  return number_of(metrics, is_of_rl(metrics) ? "train/entropy" : "train/loss");
+  if (is_of_rl(metrics)) return number_of(metrics, "train/entropy");
+  return number_of(metrics, metrics.contains("train/chosen_nll") ? "train/chosen_nll" : "train/loss");
 }
 
 // Although there was something to learn.
 bool lacks_a_gradient(const Json& metrics) {
   if (number_of(metrics, "train/grad_norm") != 0) return false;
-  if (!is_of_rl(metrics)) return surprise_of(metrics) > kNoSurprise;
+  if (!is_of_rl(metrics)) return number_of(metrics, "train/loss") > kNoSurprise;
+  if (!metrics.contains("rollout/zero_std_ratio") || !metrics.contains("train/pg_clipfrac")) return false;
+  if (number_of(metrics, "train/masked_ratio") > 0) return false;
   return number_of(metrics, "rollout/zero_std_ratio") == 0 && number_of(metrics, "train/pg_clipfrac") == 0;
 }
 

@@ -12,7 +12,8 @@ struct HealthRecord {
   static HealthRecord from_json(const Json& saved);
   Json to_json() const;
 
-  // Over the healthy steps. Surprise is nats per token: the loss in SFT, and the entropy in GRPO.
+  // Over the healthy steps. Surprise is nats per token: the loss in SFT, the chosen answers' in DPO, and the
+  // entropy in RL.
   double healthy_steps = 0;
   double surprise_sum = 0;
   double reward_sum = 0;

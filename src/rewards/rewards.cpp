@@ -38,7 +38,24 @@ class EpisodesOwnReward final : public RewardFunction {
   std::string fingerprint_;
 };
 
+class ScoredLater final : public RewardFunction {
+ public:
+  explicit ScoredLater(std::string fingerprint) : fingerprint_(std::move(fingerprint)) {}
+
+  std::vector<Verdict> score(const Json& samples) override { return {samples.size(), {.reward = 0}}; }
+  std::string fingerprint() const override { return fingerprint_; }
+
+ private:
+  std::string fingerprint_;
+};
+
 }  // namespace
+
+void Rewards::add_reward_model(const std::string& fingerprint) {
+  if (std::ranges::count(entries_, kRewardModel, &Entry::name) > 0)
+    refuse("a reward function has the name {}, which --reward-model's scores have; rename it", kRewardModel);
+  add(kRewardModel, 1, std::make_unique<ScoredLater>(fingerprint));
+}
 
 void Rewards::add_episodes_own(const std::string& name, const std::string& fingerprint) {
   add(name, 1, std::make_unique<EpisodesOwnReward>(fingerprint));

@@ -19,6 +19,8 @@ struct Rewarded {
   bool timed_out = false;             // in comparing it with the label
 };
 
+constexpr const char* kRewardModel = "reward_model";
+
 // A run's rewards, summed by weight.
 class Rewards {
  public:
@@ -27,6 +29,9 @@ class Rewards {
 
   // What an environment or an agent has given its episode, with a weight of 1.
   void add_episodes_own(const std::string& name, const std::string& fingerprint);
+
+  // Here it gives 0. Its scores are added once the trainer's ranks have computed them.
+  void add_reward_model(const std::string& fingerprint);
 
   // Needed with any built-in reward.
   void set_math_library(std::unique_ptr<RewardFunction> library) {
@@ -66,6 +71,10 @@ class RewardTally {
   void add(const Rewarded& result);
   void add(const RewardTally& other);
   void add_failed_episode(const std::string& reason);
+  // Of a sample that was added with a reward.
+  void add_late_failure(const std::string& reason) {
+    if (failures_++ == 0) first_failure_ = reason;
+  }
 
   double unanswered_share() const { return ratio(unanswered_, samples_); }
   int64_t timeouts() const { return timeouts_; }

@@ -6,33 +6,67 @@
 namespace onefold {
 namespace {
 
-std::vector<double> rewards_of(const AnswerGroup& group) {
-  std::vector<double> rewards;
-  for (const Trajectory& trajectory : group) {
-    if (const auto reward = trajectory.shaped_reward()) rewards.push_back(*reward);
-  }
+using Values = std::vector<double>;
+
+bool are_equal(const Values& values) {
+  return std::ranges::adjacent_find(values, std::not_equal_to()) == values.end();
+}
+
+double mean_of(const Values& values) {
+  return ratio(std::accumulate(values.begin(), values.end(), 0.0), values.size());
+}
+
+double divisor_of(const Values& values) {
+  const double mean = mean_of(values);
+  double squares = 0;
+  for (const double value : values) squares += (value - mean) * (value - mean);
+  return values.size() < 2 ? 1 : std::sqrt(ratio(squares, values.size() - 1)) + 1e-6;
+}
+
+Values advantages_in_group(Values rewards, const AdvantageRule& rule) {
+  using Baseline = AdvantageRule::Baseline;
+  if (rule.baseline == Baseline::kNone) return rewards;
+  // The mean of equal values can round to another value, and that residue would be divided by almost nothing.
+  if (are_equal(rewards)) return Values(rewards.size());
+  const double mean = mean_of(rewards);
+  const double divisor = rule.scale == AdvantageRule::Scale::kGroup ? divisor_of(rewards) : 1;
+  const double factor =
+      rule.baseline == Baseline::kOthersMean ? ratio(rewards.size(), rewards.size() - 1) : 1;
+  for (double& reward : rewards) reward = (reward - mean) * factor / divisor;
   return rewards;
 }
 
 }  // namespace
 
 bool has_equal_rewards(const AnswerGroup& group) {
-  const std::vector<double> rewards = rewards_of(group);
-  return std::ranges::adjacent_find(rewards, std::not_equal_to()) == rewards.end();
+  Values rewards;
+  for (const Trajectory& answer : group) {
+    if (const auto reward = answer.shaped_reward()) rewards.push_back(*reward);
+  }
+  return are_equal(rewards);
 }
 
-void assign_advantages(AnswerGroup& group, bool divide_by_deviation) {
-  for (Trajectory& trajectory : group) trajectory.advantage = 0;
-  // The mean of equal values can round to another value, and that residue would be divided by almost nothing.
-  if (has_equal_rewards(group)) return;
-
-  const std::vector<double> rewards = rewards_of(group);
-  const double mean = ratio(std::accumulate(rewards.begin(), rewards.end(), 0.0), rewards.size());
-  double squares = 0;
-  for (const double reward : rewards) squares += (reward - mean) * (reward - mean);
-  const double divisor = divide_by_deviation ? std::sqrt(ratio(squares, rewards.size() - 1)) + 1e-6 : 1;
-  for (Trajectory& trajectory : group)
-    trajectory.advantage = (trajectory.shaped_reward().value_or(mean) - mean) / divisor;
+void assign_advantages(std::span<AnswerGroup> groups, const AdvantageRule& rule,
+                       std::span<const double> penalties) {
+  Values rewards;
+  Values advantages;
+  size_t number = 0;
+  for (const AnswerGroup& group : groups) {
+    Values own;
+    for (const Trajectory& answer : group) {
+      const double penalty = penalties.empty() ? 0 : penalties[number++];
+      if (const auto reward = answer.shaped_reward()) own.push_back(*reward - penalty);
+    }
+    std::ranges::copy(own, std::back_inserter(rewards));
+    std::ranges::copy(advantages_in_group(own, rule), std::back_inserter(advantages));
+  }
+  const double divisor = rule.needs_whole_round()
+                             ? divisor_of(rule.scale == AdvantageRule::Scale::kRound ? rewards : advantages)
+                             : 1;
+  auto next = advantages.begin();
+  for (AnswerGroup& group : groups) {
+    for (Trajectory& answer : group) answer.advantage = answer.raw_reward ? *next++ / divisor : 0;
+  }
 }
 
 double overlong_penalty(int64_t length, int64_t max_length, int64_t buffer) {

@@ -4,9 +4,25 @@
 
 namespace onefold {
 
-// Whether the group has nothing to teach. Failed samples count neither here nor in the advantages' mean.
+// From rewards to one advantage an answer. Failed samples count in no mean or deviation.
+struct AdvantageRule {
+  enum class Baseline : uint8_t { kGroupMean, kOthersMean, kNone };
+  // The standard deviation that divides it: of the group's or the round's rewards, or of the round's
+  // advantages.
+  enum class Scale : uint8_t { kGroup, kRound, kAdvantages, kNone };
+
+  bool needs_whole_round() const { return scale == Scale::kRound || scale == Scale::kAdvantages; }
+
+  Baseline baseline = Baseline::kGroupMean;
+  Scale scale = Scale::kGroup;
+};
+
+// `penalties` come off the rewards. There is one for each answer in turn, or none.
+void assign_advantages(std::span<AnswerGroup> groups, const AdvantageRule& rule,
+                       std::span<const double> penalties = {});
+
+// Whether the group has nothing to teach.
 bool has_equal_rewards(const AnswerGroup& group);
-void assign_advantages(AnswerGroup& group, bool divide_by_deviation);
 
 // DAPO's soft limit: 0 until the last `buffer` tokens, then falling to -1 at `max_length`.
 double overlong_penalty(int64_t length, int64_t max_length, int64_t buffer);

@@ -113,6 +113,11 @@ Json Collector::metrics_of(const std::vector<AnswerGroup>& groups) const {
   metrics.update(episode_metrics(groups));
   metrics["rollout/no_answer_ratio"] = round_.tally.unanswered_share();
   metrics["rollout/comparison_timeouts"] = round_.tally.timeouts();
+  if (!config_.has_rewards) {
+    for (const char* name :
+         {"zero_std_ratio", "scored_ratio", "reward_failures", "no_answer_ratio", "comparison_timeouts"})
+      metrics.erase(formatted("rollout/{}", name));
+  }
   if (config_.dynamic_tries > 0) {
     metrics["rollout/filtered_groups"] = round_.next_draw - round_.first_draw - config_.groups;
     metrics["rollout/unfiltered_reward"] = round_.unfiltered_reward.value();

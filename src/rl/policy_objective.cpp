@@ -11,11 +11,13 @@
 namespace onefold {
 namespace {
 
-constexpr std::array kMetricNames{"train/entropy", "train/kl_loss", "train/pg_clipfrac", "train/tis",
-                                  "train/train_rollout_logprob_abs_diff"};
-
-// Beyond this exp() soon overflows, and then even a clipped token has a gradient of NaN.
-constexpr double kLargestLogRatio = 20;
+constexpr std::array kMetricNames{"train/entropy",
+                                  "train/kl_loss",
+                                  "train/pg_clipfrac",
+                                  "train/tis",
+                                  "train/train_rollout_logprob_abs_diff",
+                                  "train/teacher_kl",
+                                  "train/masked_ratio"};
 
 Tensor bounded_exp(const Tensor& log_ratio) {
   return log_ratio.clamp(-kLargestLogRatio, kLargestLogRatio).exp();
@@ -29,32 +31,29 @@ Tensor flattened(std::span<const Experience> step, const auto& values_of) {
 
 }  // namespace
 
-Tensor estimate_kl(const Tensor& log_ratio, KlEstimator estimator) {
-  if (estimator == KlEstimator::kK1) return log_ratio;
-  if (estimator == KlEstimator::kK2) return log_ratio.square() / 2;
-  if (estimator == KlEstimator::kK3) return (-log_ratio).expm1() + log_ratio;
-  return estimate_kl(log_ratio.clamp(-kLargestLogRatio, kLargestLogRatio), KlEstimator::kK3).clamp(-10, 10);
-}
-
 PolicyObjective::PolicyObjective(std::span<const Experience> step, const PolicyLossConfig& config,
                                  std::optional<int64_t> divisor)
     : config_(config),
       sampler_logprobs_(flattened(step, [](const Experience& e) { return e.trajectory.logprobs; })),
-      old_logprobs_(flattened(step, std::mem_fn(&Experience::old_logprobs))),
-      reference_logprobs_(flattened(step, std::mem_fn(&Experience::reference_logprobs))),
       metric_sums_(at::zeros({kMetricNames.size()}, backend().options().dtype(at::kFloat))) {
   if (step.empty()) return;
+  for (const char* name : stream::kAll) {
+    if (const Tensor values = flattened(step, [&](const Experience& e) { return e.stream(name); });
+        values.defined())
+      streams_[name] = values;
+  }
   std::vector<int64_t> samples;
   std::vector<float> lengths;
   std::vector<float> advantages;
   std::vector<float> episode_lengths;
   for (const Experience& experience : step) {
-    const size_t length = experience.trajectory.logprobs.size();
+    const int64_t length = std::ssize(experience.trajectory.logprobs);
     samples.insert(samples.end(), length, std::ssize(lengths));
     advantages.insert(advantages.end(), length, static_cast<float>(experience.trajectory.advantage));
     lengths.push_back(static_cast<float>(length));
-    episode_lengths.insert(episode_lengths.end(), length,
-                           static_cast<float>(length + experience.other_branches_targets));
+    episode_lengths.insert(
+        episode_lengths.end(), length,
+        static_cast<float>(config.fixed_length.value_or(length + experience.other_branches_targets)));
   }
   const at::Device device = backend().device();
   lengths_ = to_tensor(lengths, device);
@@ -65,42 +64,79 @@ PolicyObjective::PolicyObjective(std::span<const Experience> step, const PolicyL
                  : (to_tensor(episode_lengths, device) * divisor.value_or(std::ssize(step))).reciprocal();
 }
 
+bool PolicyObjective::needs_whole_samples() const {
+  const auto& mask = config_.off_policy_mask;
+  // Until the first update the policy is the old one, so no answer has fallen behind that.
+  const bool may_mask = mask && (mask->is_against_sampler || streams_.contains(stream::kOldLogprobs));
+  return config_.sequence_ratio || config_.importance.of_answers || may_mask;
+}
+
+Tensor PolicyObjective::sum_by_sample(const Tensor& values, const Tensor& samples) const {
+  return at::zeros_like(lengths_).index_add(0, samples, values).index_select(0, samples);
+}
+
 Tensor PolicyObjective::mean_by_sample(const Tensor& values, const Tensor& samples) const {
-  return (at::zeros_like(lengths_).index_add(0, samples, values) / lengths_).index_select(0, samples);
+  return sum_by_sample(values, samples) / lengths_.index_select(0, samples);
 }
 
 Tensor PolicyObjective::loss(const ops::TokenScores& scores, int64_t first) {
   const auto here = [&](const Tensor& of_step) { return of_step.narrow(0, first, scores.logprobs.size(0)); };
-  const Tensor old = old_logprobs_.defined() ? here(old_logprobs_) : scores.logprobs.detach();
+  const auto stream_or = [&](const char* name, const Tensor& otherwise) {
+    return streams_.contains(name) ? here(streams_.at(name)) : otherwise;
+  };
+  const Tensor samples = here(samples_);
+  const Tensor old = stream_or(stream::kOldLogprobs, scores.logprobs.detach());
+  const Tensor zeros = at::zeros_like(old);
+
+  Tensor advantages = here(advantages_);
+  Tensor teacher_kl = zeros;
+  if (streams_.contains(stream::kTeacherLogprobs)) {
+    teacher_kl = stream_or(stream::kOldFullLogprobs, scores.full_logprobs.detach()) -
+                 stream_or(stream::kTeacherLogprobs, {});
+    advantages = advantages - (config_.teacher_coefficient * teacher_kl);
+  }
+  advantages = stream_or(stream::kAdvantages, advantages);
+
   const Tensor log_ratio = scores.logprobs - old;
   const Tensor policy_ratio =
-      bounded_exp(config_.sequence_ratio ? mean_by_sample(log_ratio, here(samples_)) : log_ratio);
+      bounded_exp(config_.sequence_ratio ? mean_by_sample(log_ratio, samples) : log_ratio);
+  auto [token_loss, is_clipped] = config_.surrogate.of(scores.logprobs, policy_ratio, advantages);
 
-  const Tensor unclipped = -policy_ratio * here(advantages_);
-  const Tensor clipped = -policy_ratio.clamp(1 - config_.clip_low, 1 + config_.clip_high) * here(advantages_);
-  const Tensor is_clipped = clipped > unclipped;
+  const ImportanceRule& rule = config_.importance;
   const Tensor sampler_gap = old - here(sampler_logprobs_);
-  const Tensor importance = bounded_exp(sampler_gap).clamp_max(config_.importance_clip);
-  const Tensor kl = reference_logprobs_.defined()
-                        ? estimate_kl(scores.full_logprobs - here(reference_logprobs_), config_.kl_estimator)
-                        : at::zeros_like(old);
+  const Tensor unbounded = bounded_exp(rule.of_answers ? sum_by_sample(sampler_gap, samples) : sampler_gap);
+  const Tensor importance = unbounded.clamp(rule.floor, rule.ceiling);
+  if (rule.is_used) token_loss = token_loss * importance;
 
-  Tensor token_loss = clipped.where(is_clipped, unclipped);
-  if (config_.importance_weights) token_loss = token_loss * importance;
+  Tensor is_masked = zeros;
+  if (rule.is_used && rule.masks) is_masked = is_masked.masked_fill(importance != unbounded, 1);
+  if (const auto& mask = config_.off_policy_mask) {
+    const Tensor fall = (mask->is_against_sampler ? here(sampler_logprobs_) : old) - scores.logprobs.detach();
+    is_masked = is_masked.masked_fill(
+        (mean_by_sample(fall, samples) > mask->threshold).logical_and(advantages < 0), 1);
+  }
+  if (!is_masked.is_same(zeros)) token_loss = token_loss * (1 - is_masked);
+
+  const Tensor kl = streams_.contains(stream::kReferenceLogprobs)
+                        ? estimate_kl(scores.full_logprobs - stream_or(stream::kReferenceLogprobs, {}),
+                                      config_.kl_estimator)
+                        : zeros;
   if (config_.kl_coefficient != 0) token_loss = token_loss + (config_.kl_coefficient * kl);
   if (config_.entropy_coefficient != 0)
     token_loss = token_loss - (config_.entropy_coefficient * scores.entropy);
 
-  metric_sums_ += at::stack({scores.entropy, kl, is_clipped.to(at::kFloat), importance, sampler_gap.abs()})
+  metric_sums_ += at::stack({scores.entropy, kl, is_clipped.to(at::kFloat), importance, sampler_gap.abs(),
+                             teacher_kl, is_masked})
                       .detach()
                       .sum(1);
   return (token_loss * here(weights_)).sum();
 }
 
-std::map<std::string, double> PolicyObjective::metric_sums(const Mesh& mesh) const {
+MetricSums PolicyObjective::metric_sums(const Mesh& mesh) const {
   const auto sums = to_vector<double>(mesh.sum_over_replicas(metric_sums_.clone()));
-  std::map<std::string, double> by_name;
+  MetricSums by_name;
   for (size_t i = 0; i < kMetricNames.size(); ++i) by_name[kMetricNames.at(i)] = sums[i];
+  if (!config_.off_policy_mask && !config_.importance.masks) by_name.erase("train/masked_ratio");
   return by_name;
 }
 

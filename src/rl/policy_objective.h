@@ -1,54 +1,62 @@
 #pragma once
 
-#include "base/json.h"
 #include "parallel/mesh.h"
-#include "rollout/trajectory.h"
+#include "rl/experience.h"
+#include "rl/kl.h"
+#include "rl/surrogate.h"
 #include "train/objective.h"
 
 namespace onefold {
 
-enum class KlEstimator : uint8_t { kK1, kK2, kK3, kLowVariance };
+// The weight old / sampler, which corrects for the gap between the two.
+struct ImportanceRule {
+  bool is_used = true;
+  double floor = 0;
+  double ceiling = 2;
+  bool masks = false;       // a weight outside the bounds is 0, and not the bound
+  bool of_answers = false;  // it is the product over an answer's tokens
+};
+
+// Drops an answer with a negative advantage once the policy has moved away from it.
+struct OffPolicyMask {
+  double threshold = 1e-4;  // on the mean fall of its log-probs
+  bool is_against_sampler = false;
+};
 
 struct PolicyLossConfig {
   double temperature = 1;
+  Surrogate surrogate;
   bool sequence_ratio = false;  // GSPO
-  double clip_low = 0.2;
-  double clip_high = 0.28;
   double kl_coefficient = 0;
   KlEstimator kl_estimator = KlEstimator::kLowVariance;
   double entropy_coefficient = 0;
-  bool importance_weights = true;
-  double importance_clip = 2;
+  double teacher_coefficient = 0;  // for experiences that have no advantages by token
+  ImportanceRule importance;
+  std::optional<OffPolicyMask> off_policy_mask;
+  // Else it is a mean over answers, each divided by its length or by the fixed one.
   bool per_token_loss = false;
+  std::optional<int64_t> fixed_length;
 };
 
-// A trajectory or one branch of it, with what the trainer measured on it before the round's first update.
-struct Experience {
-  static auto fields(auto& self) {
-    return std::tie(self.trajectory, self.old_logprobs, self.reference_logprobs, self.other_branches_targets);
-  }
+using MetricSums = std::map<std::string, double>;
 
-  Trajectory trajectory;
-  std::vector<float> old_logprobs;        // none in the round's first step, whose own log-probs serve
-  std::vector<float> reference_logprobs;  // none without a KL term
-  int64_t other_branches_targets = 0;     // a mean over its episode divides by these too
-};
-
-// The GRPO and GSPO loss of one replica's samples. docs/grpo.md gives the formulas.
-class PolicyObjective final : public Objective {
+// The policy-gradient loss of one replica's samples. docs/grpo.md gives the formulas.
+class PolicyObjective final : public TokenObjective {
  public:
   // The loss is divided by `divisor`, or else by the number of these samples, or of their tokens.
   PolicyObjective(std::span<const Experience> step, const PolicyLossConfig& config,
                   std::optional<int64_t> divisor = {});
 
   ScoreRequest request() const override { return {.temperature = config_.temperature, .entropy = true}; }
-  bool needs_whole_samples() const override { return config_.sequence_ratio; }
+  bool needs_whole_samples() const override;
   Tensor loss(const ops::TokenScores& scores, int64_t first) override;
 
   // Sums over the tokens that loss() has seen on any rank. Waits for the device.
-  std::map<std::string, double> metric_sums(const Mesh& mesh) const;
+  MetricSums metric_sums(const Mesh& mesh) const;
 
  private:
+  // For each token.
+  Tensor sum_by_sample(const Tensor& values, const Tensor& samples) const;
   Tensor mean_by_sample(const Tensor& values, const Tensor& samples) const;
 
   PolicyLossConfig config_;
@@ -58,12 +66,8 @@ class PolicyObjective final : public Objective {
   Tensor weights_;
   Tensor advantages_;
   Tensor sampler_logprobs_;
-  Tensor old_logprobs_;        // or undefined
-  Tensor reference_logprobs_;  // or undefined
+  std::map<std::string, Tensor> streams_;  // those that the samples have
   Tensor metric_sums_;
 };
-
-// `log_ratio` is the policy's log-prob minus the reference's.
-Tensor estimate_kl(const Tensor& log_ratio, KlEstimator estimator);
 
 }  // namespace onefold

@@ -1,12 +1,14 @@
 #include "rl/policy_step.h"
 
+#include "rl/distill_objective.h"
+
 namespace onefold {
 
 void PolicyStep::add(const Round& round, int64_t index, bool is_last, int64_t first_sample) {
   const Round::Step part = round.step(index, /*needs_metrics=*/totals_.passed_targets == 0, first_sample);
   const Round::Step::Totals& all = part.totals;
   if (all.samples == 0) return;
-  const int64_t count = loss_.per_token_loss ? all.targets : all.samples;
+  const int64_t count = algorithm_.loss.per_token_loss ? all.targets : all.samples;
   if (totals_.count == 0) totals_.divisor = count;
   totals_.count += count;
   totals_.targets += all.targets;
@@ -16,10 +18,17 @@ void PolicyStep::add(const Round& round, int64_t index, bool is_last, int64_t fi
   Passes passes = part.own.passes();
   passes.all_tokens = all.passed_tokens;
   passes.has_gradient = all.has_gradient;
-  PolicyObjective objective(part.own.experiences, loss_, totals_.divisor);
   const Sample probe{part.probe_tokens, part.probe_mask};
-  run_.accumulate(passes, {all.targets, all.tokens, {&probe, 1}}, objective, is_last);
-  for (const auto& [name, sum] : objective.metric_sums(run_.model().mesh())) totals_.sums[name] += sum;
+  const auto train_on = [&](auto objective) {
+    run_.accumulate(passes, {all.targets, all.tokens, {&probe, 1}}, objective, is_last);
+    for (const auto& [name, sum] : objective.metric_sums(run_.model().mesh())) totals_.sums[name] += sum;
+  };
+  if (const auto& beta = algorithm_.distillation_beta) {
+    train_on(DistillObjective(part.own, *teacher_, *beta, algorithm_.loss.temperature, totals_.divisor));
+  } else {
+    train_on(PolicyObjective(part.own.experiences, algorithm_.loss, totals_.divisor));
+  }
+  if (teacher_ == nullptr) totals_.sums.erase("train/teacher_kl");
 }
 
 Json PolicyStep::apply() {

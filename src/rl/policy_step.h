@@ -1,6 +1,6 @@
 #pragma once
 
-#include "rl/round.h"
+#include "rl/algorithm.h"
 #include "run/training_run.h"
 
 namespace onefold {
@@ -9,7 +9,8 @@ namespace onefold {
 // until the last, so every part is divided by the first one's count, and the sum is corrected at the end.
 class PolicyStep {
  public:
-  PolicyStep(TrainingRun& run, const PolicyLossConfig& loss) : run_(run), loss_(loss) {}
+  PolicyStep(TrainingRun& run, const Algorithm& algorithm, const Teacher* teacher)
+      : run_(run), algorithm_(algorithm), teacher_(teacher) {}
 
   // As Round::step.
   void add(const Round& round, int64_t index, bool is_last, int64_t first_sample = 0);
@@ -22,11 +23,12 @@ class PolicyStep {
     int64_t count = 0;
     int64_t targets = 0;
     int64_t passed_targets = 0;
-    std::map<std::string, double> sums;
+    MetricSums sums;
   };
 
   TrainingRun& run_;
-  const PolicyLossConfig& loss_;
+  const Algorithm& algorithm_;
+  const Teacher* teacher_;  // or null
   Totals totals_;
 };
 

@@ -1,6 +1,5 @@
 #include "rl/rl_loop.h"
 
-#include "rl/advantages.h"
 #include "rl/round_tensors.h"
 #include "sampling/sample_line.h"
 
@@ -15,8 +14,7 @@ void RlLoop::train() {
 // Sampling counts as part of the round's first step, which has begun.
 void RlLoop::run_round() {
   TrainingRun& run = parts_.run;
-  const double temperature = config_.loss.temperature;
-  PolicyStep step(run, config_.loss);
+  PolicyStep step(run, config_.algorithm, parts_.teacher);
   const bool is_new = !round_;  // a resumed run may be within a round
   double waited = 0;
 
@@ -30,12 +28,10 @@ void RlLoop::run_round() {
       waited += watch.seconds();
 
       // 3. Advantages, and the log-probs that must be taken before any update.
-      for (AnswerGroup& group : chunk) assign_advantages(group, config_.divides_by_deviation);
       const int64_t first = round->size();
-      round->add(chunk);
-      if (parts_.reference != nullptr)
-        round->measure_reference_logprobs(first, *parts_.reference, temperature);
-      if (collector_.is_done()) round->measure_old_logprobs(run.model(), temperature);
+      add_to_round(*round, chunk, collector_.is_done(), config_.algorithm,
+                   {run.model(), parts_.reference, parts_.teacher},
+                   [&](int64_t group) { return collector_.prompt_of(group); });
 
       // 4. Train. With engines on other ranks, the first step starts while they still sample.
       if (config_.streams)
@@ -151,9 +147,12 @@ void RlLoop::restore(const Json& state, const Checkpoint& checkpoint) {
 }
 
 Json RlLoop::round_terms() const {
-  return {{"rollout_temperature", config_.loss.temperature},
-          {"mask_truncated", config_.round.mask_truncated},
-          {"with_kl", parts_.reference != nullptr}};
+  Json terms{{"rollout_temperature", config_.algorithm.loss.temperature},
+             {"mask_truncated", config_.round.mask_truncated},
+             {"with_kl", parts_.reference != nullptr}};
+  if (parts_.teacher != nullptr) terms["with_teacher"] = true;
+  if (config_.algorithm.by_token) terms["with_advantages_by_token"] = true;
+  return terms;
 }
 
 }  // namespace onefold

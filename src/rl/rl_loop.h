@@ -9,9 +9,8 @@ namespace onefold {
 struct RlConfig {
   CollectorConfig collection;
   Round::Rules round;
-  PolicyLossConfig loss;
+  Algorithm algorithm;
   int64_t steps_per_round = 1;
-  bool divides_by_deviation = true;
   bool streams = false;  // the first step trains on each chunk as it arrives
   bool saves_all_rollouts = false;
 };
@@ -24,8 +23,9 @@ class RlLoop final : public Job {
     Sampler& sampler;
     const Records<Prompt>& prompts;
     const Evaluation& evaluation;
-    const Decoder* reference;  // null without a KL term
-    Json reward_inputs;        // by name, fingerprints of what the user's rewards depend on
+    const Reference* reference;  // null without a KL term
+    const Teacher* teacher;      // or null
+    Json reward_inputs;          // by name, fingerprints of what the user's rewards depend on
   };
 
   RlLoop(const RlConfig& config, const Parts& parts)
@@ -44,7 +44,7 @@ class RlLoop final : public Job {
   void keep_round(std::unique_ptr<Round> round, std::vector<AnswerGroup> groups);
   Json apply(PolicyStep& step, double seconds_waited);
   void publish(Json& metrics);
-  // What a round's old and reference log-probs depend on.
+  // What a round's streams depend on.
   Json round_terms() const;
 
   RlConfig config_;

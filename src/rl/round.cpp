@@ -1,17 +1,9 @@
 #include "rl/round.h"
 
-#include "train/scorer.h"
+#include <ranges>
 
 namespace onefold {
 namespace {
-
-Sample sample_of(const Trajectory& trajectory) {
-  return {.tokens = trajectory.tokens,
-          .is_target = trajectory.loss_mask,
-          .cutoffs = trajectory.cutoffs,
-          .routes = trajectory.routes,
-          .identity = (RandomKey(trajectory.group) / trajectory.sample).bits32()};
-}
 
 Trajectory for_training(const Trajectory& whole, bool with_routes) {
   return {.group = whole.group,
@@ -37,8 +29,8 @@ Round::Round(const Rules& rules, const Mesh& mesh, const MicroBatchLimit& limit,
     : experiences_(std::move(saved)), rules_(rules), mesh_(mesh), limit_(limit) {
   number_samples(0);
   for (const int64_t i : trained(rules.samples_per_step, size())) {
-    if (experiences_[i].old_logprobs.empty())
-      experiences_[i].old_logprobs = experiences_[i].trajectory.logprobs;
+    std::vector<float>& old = experiences_[i].streams[stream::kOldLogprobs];
+    if (old.empty()) old = experiences_[i].trajectory.logprobs;
   }
 }
 
@@ -49,7 +41,7 @@ void Round::add(const std::vector<AnswerGroup>& groups) {
       whole.for_each_branch([&](const Trajectory& branch) {
         Trajectory own = for_training(branch, /*with_routes=*/true);
         own.finish_reason = whole.finish_reason;
-        own.raw_reward = whole.raw_reward;
+        own.raw_reward = rules_.needs_rewards || whole.episode.has_failed ? whole.raw_reward : 0;
         own.advantage = whole.advantage;
         experiences_.push_back({std::move(own)});
       });
@@ -71,18 +63,31 @@ void Round::number_samples(int64_t first_experience) {
   }
 }
 
-Passes Round::Dealt::passes() const {
-  Passes result{.sizes = pass_sizes};
-  for (const Experience& experience : experiences) result.samples.push_back(sample_of(experience.trajectory));
-  return result;
+void Round::set_advantages(const std::vector<AnswerGroup>& groups) {
+  auto experience = experiences_.rbegin();
+  for (const AnswerGroup& group : groups | std::views::reverse) {
+    for (const Trajectory& whole : group | std::views::reverse)
+      whole.for_each_branch(
+          [&](const Trajectory& /*branch*/) { (experience++)->trajectory.advantage = whole.advantage; });
+  }
 }
 
-Shape Round::trained(int64_t first, int64_t end) const {
+int64_t Round::sample_of(int64_t experience) const {
+  return std::ranges::upper_bound(first_branches_, experience) - first_branches_.begin() - 1;
+}
+
+std::vector<Experience*> Round::select(const Shape& numbers) {
+  std::vector<Experience*> selected;
+  for (const int64_t i : numbers) selected.push_back(&experiences_[i]);
+  return selected;
+}
+
+Shape Round::trained(int64_t first_sample, int64_t end) const {
   Shape numbers;
   const auto start_of = [&](int64_t sample) {
     return sample < size() ? first_branches_[sample] : std::ssize(experiences_);
   };
-  for (int64_t i = start_of(first); i < start_of(end) && mesh_.world().leads(); ++i) {
+  for (int64_t i = start_of(first_sample); i < start_of(end) && mesh_.world().leads(); ++i) {
     const Trajectory& trajectory = experiences_[i].trajectory;
     if (trajectory.raw_reward && (!rules_.mask_truncated || !trajectory.truncated())) numbers.push_back(i);
   }
@@ -105,7 +110,7 @@ Shape Round::needing_passes(const Shape& trained, bool needs_metrics) const {
 
 std::vector<Sample> Round::samples_of(const Shape& numbers) const {
   std::vector<Sample> samples;
-  for (const int64_t i : numbers) samples.push_back(sample_of(experiences_[i].trajectory));
+  for (const int64_t i : numbers) samples.push_back(experiences_[i].sample());
   return samples;
 }
 
@@ -117,47 +122,40 @@ std::vector<Hand> Round::hands_of(const Shape& numbers) const {
   return hands;
 }
 
-Round::Dealt Round::copy_of(const Hand& hand, bool with_routes) const {
+Dealt Round::copy_of(const Hand& hand, bool with_routes) const {
   Dealt dealt{.pass_sizes = hand.pass_sizes};
   for (const int64_t i : hand.samples) {
-    const auto& [whole, old_logprobs, reference_logprobs, other_targets] = experiences_[i];
-    dealt.experiences.push_back(
-        {for_training(whole, with_routes), old_logprobs, reference_logprobs, other_targets});
+    const auto& [whole, streams, other_targets, teacher_prompt] = experiences_[i];
+    dealt.experiences.push_back({for_training(whole, with_routes), streams, other_targets, teacher_prompt});
   }
   return dealt;
 }
 
-void Round::measure(const Shape& numbers, std::vector<float> Experience::* field,
-                    const std::function<Tensor(const Passes&)>& score) {
+void Round::measure(const Shape& numbers, const std::vector<std::string>& streams, bool with_routes,
+                    const Score& score) {
   const std::vector<Hand> hands = hands_of(numbers);
-  const Dealt own = mesh_.to_replicas(
-      [&](int64_t replica) { return copy_of(hands[replica], field != &Experience::reference_logprobs); });
+  const Dealt own = mesh_.to_replicas([&](int64_t replica) { return copy_of(hands[replica], with_routes); });
   if (own.pass_sizes.empty()) return;
-  const Tensor scores = score(own.passes());
-  const std::vector<float> logprobs =
-      mesh_.world().to_leader(mesh_.speaks_for_replica() ? to_vector<float>(scores) : std::vector<float>());
-  auto next = logprobs.begin();
-  for (const Hand& hand : hands) {
-    for (const int64_t i : hand.samples) {
-      const auto end = next + sample_of(experiences_[i].trajectory).targets();
-      (experiences_[i].*field).assign(std::exchange(next, end), end);
+  const Tensor scores = score(own);
+  for (int64_t row = 0; row < std::ssize(streams); ++row) {
+    const std::vector<float> values = mesh_.world().to_leader(
+        mesh_.speaks_for_replica() ? to_vector<float>(scores[row]) : std::vector<float>());
+    auto next = values.begin();
+    for (const Hand& hand : hands) {
+      for (const int64_t i : hand.samples) {
+        const auto end = next + experiences_[i].sample().targets();
+        experiences_[i].streams[streams[row]].assign(std::exchange(next, end), end);
+      }
     }
   }
 }
 
-void Round::measure_old_logprobs(const Decoder& policy, double temperature) {
+Shape Round::passed_in_later_steps() const {
   Shape numbers;
   for (int64_t first = rules_.samples_per_step; first < size(); first += rules_.samples_per_step)
     std::ranges::copy(needing_passes(trained(first, first + rules_.samples_per_step), /*needs_metrics=*/true),
                       std::back_inserter(numbers));
-  measure(numbers, &Experience::old_logprobs,
-          [&](const Passes& passes) { return score_passes(policy, passes, {temperature})[0]; });
-}
-
-void Round::measure_reference_logprobs(int64_t first_sample, const Decoder& reference, double temperature) {
-  measure(trained(first_sample, size()), &Experience::reference_logprobs, [&](const Passes& passes) {
-    return score_passes(reference, passes, {temperature}, {.use_adapters = false})[1];
-  });
+  return numbers;
 }
 
 Round::Step Round::step(int64_t index, bool needs_metrics, int64_t first_sample) const {

@@ -1,27 +1,14 @@
 #pragma once
 
-#include "rl/policy_objective.h"
-#include "train/shares.h"
+#include "parallel/mesh.h"
+#include "rl/experience.h"
 
 namespace onefold {
-
-class Decoder;
 
 // A round's samples, while they are being trained on. The leader has them, and sends each replica only those
 // that it computes; what the other ranks add is never read. Every rank makes each call.
 class Round {
  public:
-  // One replica's share of some samples.
-  struct Dealt {
-    static auto fields(auto& self) { return std::tie(self.experiences, self.pass_sizes); }
-
-    // A view.
-    Passes passes() const;
-
-    std::vector<Experience> experiences;
-    Shape pass_sizes;
-  };
-
   // Of an optimizer step, or of a part of one.
   struct Step {
     // Over all replicas. The first three also count the samples that need no pass.
@@ -50,20 +37,34 @@ class Round {
     int64_t samples_per_step = 0;
     bool mask_truncated = false;
     bool advantage_only = false;  // the loss has no other term, so an advantage of 0 gives no gradient
+    bool needs_rewards = true;    // else only a failed episode is left out
   };
+  // [streams, targets], on the last pipeline stage.
+  using Score = std::function<Tensor(const Dealt&)>;
 
   Round(const Rules& rules, const Mesh& mesh, const MicroBatchLimit& limit,
         std::vector<Experience> saved = {});
 
   void add(const std::vector<AnswerGroup>& groups);
+  // Those of the samples that were added last, once they are known.
+  void set_advantages(const std::vector<AnswerGroup>& groups);
   const std::vector<Experience>& experiences() const { return experiences_; }
   // An episode is one sample, however many branches it has.
   int64_t size() const { return std::ssize(first_branches_); }
+  int64_t samples_per_step() const { return rules_.samples_per_step; }
 
-  // Call both before the first update. Only the steps after the first need old log-probs.
-  void measure_old_logprobs(const Decoder& policy, double temperature);
-  // `reference` routes for itself, and any adapter of it is left out.
-  void measure_reference_logprobs(int64_t first_sample, const Decoder& reference, double temperature);
+  // Lists of experiences, by their numbers in the round: those of these samples that are trained, and those
+  // that need a pass in a step after the first.
+  Shape trained(int64_t first_sample, int64_t end) const;
+  Shape passed_in_later_steps() const;
+  std::vector<Experience*> select(const Shape& numbers);
+  // The sample that an experience is a branch of.
+  int64_t sample_of(int64_t experience) const;
+
+  // Has the replicas score these experiences, and keeps the results as these streams. Only the policy can use
+  // the routes that the sampler recorded.
+  void measure(const Shape& numbers, const std::vector<std::string>& streams, bool with_routes,
+               const Score& score);
 
   // As far as it is here, from the round's sample `first_sample` on. Without the samples whose reward failed
   // and, if the rules say so, those that were cut off. A sample with no gradient needs no pass; but if none
@@ -75,15 +76,11 @@ class Round {
 
  private:
   void number_samples(int64_t first_experience);
-  // The experiences of these samples. Lists are of their numbers in the round.
-  Shape trained(int64_t first, int64_t end) const;
   Shape needing_passes(const Shape& trained, bool needs_metrics) const;
   bool has_gradient(int64_t sample) const;
   std::vector<Sample> samples_of(const Shape& numbers) const;
   std::vector<Hand> hands_of(const Shape& numbers) const;
   Dealt copy_of(const Hand& hand, bool with_routes) const;
-  void measure(const Shape& numbers, std::vector<float> Experience::* field,
-               const std::function<Tensor(const Passes&)>& score);
 
   std::vector<Experience> experiences_;
   Shape first_branches_;  // by sample

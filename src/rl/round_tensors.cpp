@@ -10,6 +10,11 @@ namespace {
 constexpr const char* kScalars = "round/scalars";
 enum Scalar : uint8_t { kGroup, kSample, kTruncated, kAdvantage, kReward, kScalarCount };
 
+const std::vector<float>& stream_in(const Experience& experience, const char* name) {
+  return experience.stream(name);
+}
+std::vector<float>& stream_in(Experience& experience, const char* name) { return experience.streams[name]; }
+
 // Calls `visit` with each list's name, its type in a file, and a function that finds it in an Experience.
 void for_each_list(const auto& visit) {
   visit("tokens", at::kInt, [](auto& one) -> auto& { return one.trajectory.tokens; });
@@ -17,8 +22,9 @@ void for_each_list(const auto& visit) {
   visit("routes", at::kShort, [](auto& one) -> auto& { return one.trajectory.routes; });
   visit("logprobs", at::kFloat, [](auto& one) -> auto& { return one.trajectory.logprobs; });
   visit("cutoffs", at::kFloat, [](auto& one) -> auto& { return one.trajectory.cutoffs; });
-  visit("old_logprobs", at::kFloat, [](auto& one) -> auto& { return one.old_logprobs; });
-  visit("reference_logprobs", at::kFloat, [](auto& one) -> auto& { return one.reference_logprobs; });
+  visit("teacher_prompt", at::kInt, [](auto& one) -> auto& { return one.teacher_prompt; });
+  for (const char* name : stream::kAll)
+    visit(name, at::kFloat, [name](auto& one) -> auto& { return stream_in(one, name); });
 }
 
 StateTensor whole(std::string name, const Tensor& values) {
@@ -48,8 +54,8 @@ std::vector<Experience> from_format_2(const Json& samples) {
     sample.at("logprobs").get_to(trajectory.logprobs);
     sample.at("cutoffs").get_to(trajectory.cutoffs);
     sample.at("advantage").get_to(trajectory.advantage);
-    sample.at("old_logprobs").get_to(experience.old_logprobs);
-    sample.at("reference_logprobs").get_to(experience.reference_logprobs);
+    for (const char* name : {stream::kOldLogprobs, stream::kReferenceLogprobs})
+      sample.at(name).get_to(experience.streams[name]);
     trajectory.finish_reason = sample.at("truncated") ? FinishReason::kLength : FinishReason::kStop;
     if (sample.contains("raw_reward")) trajectory.raw_reward = sample["raw_reward"].get<double>();
     trajectory.routes = routes_from(member_or<std::string>(sample, "routes", ""));

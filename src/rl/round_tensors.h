@@ -1,7 +1,7 @@
 #pragma once
 
 #include "checkpoint/checkpoint.h"
-#include "rl/policy_objective.h"
+#include "rl/experience.h"
 
 namespace onefold {
 

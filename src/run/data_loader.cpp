@@ -67,6 +67,17 @@ Records<Example> DataLoader::examples(const std::vector<std::string>& specs, Row
   return with_warnings(Records<Example>(load(specs, access_for(use), {"examples", split_turns}, encode)));
 }
 
+Records<Pair> DataLoader::pairs(const std::vector<std::string>& specs, RowUse use,
+                                const PairRules& rules) const {
+  const auto encode = [&](const Json& /*row*/, Fields& read, int64_t index, RecordWriter& writer) {
+    Pair pair = pair_of(read, encoder_, rules);
+    pair.row = index;
+    writer.add(to_wire(pair));
+  };
+  const Json key{"pairs", rules.scores_whole, or_null(rules.padding)};
+  return with_warnings(Records<Pair>(load(specs, access_for(use), key, encode)));
+}
+
 Records<Prompt> DataLoader::prompts(const std::vector<std::string>& specs, RowUse use,
                                     const PromptRules& rules) const {
   RowAccess access = access_for(use);
@@ -82,6 +93,7 @@ Records<Prompt> DataLoader::prompts(const std::vector<std::string>& specs, RowUs
                  rules.passes_on_columns,
                  rules.opens_episodes,
                  rules.needs_prompt,
+                 rules.keeps_messages,
                  rules.tools};
   auto prompts = with_warnings(Records<Prompt>(load(specs, access, key, encode)));
   keep_short(prompts, rules.max_length);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "data/examples.h"
+#include "data/pairs.h"
 #include "data/prompts.h"
 #include "parallel/world.h"
 #include "run/model_source.h"
@@ -17,6 +18,7 @@ class DataLoader {
   // All of them, also those that are too long or have nothing to train.
   Records<Example> examples(const std::vector<std::string>& specs, RowUse use,
                             bool split_turns = false) const;
+  Records<Pair> pairs(const std::vector<std::string>& specs, RowUse use, const PairRules& rules) const;
   Records<Prompt> prompts(const std::vector<std::string>& specs, RowUse use, const PromptRules& rules) const;
 
  private:

@@ -11,7 +11,7 @@
 
 namespace onefold {
 
-// What SFT and GRPO each add to a TrainingRun. Every rank makes each call but state() and tensors().
+// What each kind of training adds to a TrainingRun. Every rank makes each call but state() and tensors().
 class Job : public Interface {
  public:
   // The job's loop. It takes steps for as long as TrainingRun::begin_step() allows.
@@ -43,7 +43,7 @@ struct RunConfig {
   bool needs_reference = false;
   std::set<TokenId> stop_tokens;
   double temperature = 1;      // at which the trained tokens are likely
-  std::string prompts_to_try;  // a data spec, for the command that is suggested at the end
+  std::string prompts_to_try;  // a data spec, for the command that is suggested at the end, if one will do
 };
 
 // How far a run has come. It is the same on every rank.

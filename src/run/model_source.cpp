@@ -24,6 +24,13 @@ fs::path locate(std::string_view option, const std::string& name, const std::str
   }
 }
 
+WeightSource with_score_head(WeightSource others, WeightSource head) {
+  return [others = std::move(others), head = std::move(head)](const ParameterSpec& parameter,
+                                                              const Region& region) {
+    return (parameter.name == kScoreName ? head : others)(parameter, region);
+  };
+}
+
 }  // namespace
 
 ModelSource::ModelSource(const ModelOptions& options, Files& files, bool with_weights)
@@ -31,9 +38,31 @@ ModelSource::ModelSource(const ModelOptions& options, Files& files, bool with_we
       files_(files),
       name_(with_absolute_path(options.model)),
       pretrained_(
-          locate("--model", options.model, options.hub, files, with_weights && !options.random_init)) {
-  if (!options.adapter.empty())
-    adapter_.emplace(locate("--adapter", options.adapter, options.hub, files, true), spec());
+          locate(options.option, options.model, options.hub, files, with_weights && !options.random_init)) {
+  const fs::path adapter =
+      options.adapter.empty() ? fs::path() : locate("--adapter", options.adapter, options.hub, files, true);
+  fit_head(adapter);
+  if (!adapter.empty()) adapter_.emplace(adapter, spec());
+}
+
+void ModelSource::fit_head(const fs::path& adapter) {
+  const Head head = options_.head;
+  if (spec().is_reward_model) {
+    if (head != Head::kLogits) return;
+    refuse("{} {} is a reward model, which gives scores and no text; use it as grpo's --reward-model",
+           options_.option, options_.model);
+  }
+  if (head == Head::kScore) {
+    refuse("{} {} is no sequence classifier; train one from it with onefold rm", options_.option,
+           options_.model);
+  }
+  if (head != Head::kScoreOrNew && (head != Head::kAny || adapter.empty() || !is_of_a_reward_model(adapter)))
+    return;
+  const Encoder encoder = make_encoder({.apply_chat_template = false});
+  std::optional<TokenId> padding =
+      encoder.has_tokenizer() ? encoder.tokenizer().padding_token() : std::nullopt;
+  if (!padding) padding = pretrained_.padding_token();
+  pretrained_.add_score_head(padding ? padding : encoder.usual_end_token());
 }
 
 std::optional<LoraSpec> ModelSource::adapter_spec() const {
@@ -85,16 +114,20 @@ std::string ModelSource::adapter_digest() const {
 
 WeightSource ModelSource::base_weights_for(const Decoder& model) {
   if (!options_.random_init && !weights_) weights_.emplace(pretrained_, model);
-  return weights_ ? weights_->source() : random_weights(options_.seed, spec().initializer_range);
+  WeightSource drawn = random_weights(options_.seed, spec().initializer_range);
+  if (!weights_) return drawn;
+  return pretrained_.has_new_score_head() ? with_score_head(weights_->source(), drawn) : weights_->source();
 }
 
 WeightSource ModelSource::weights_for(const Decoder& model) {
   const WeightSource drawn = random_weights(options_.seed, spec().initializer_range);
-  const WeightSource base = base_weights_for(model);
+  WeightSource base = base_weights_for(model);
+  if (adapter_ && adapter_->has_score_head()) base = with_score_head(base, adapter_->source());
   if (adapter_ && !model.lora()) return with_adapter_merged(base, adapter_->source(), adapter_->spec());
   return [base, factors = adapter_ ? adapter_->source() : drawn](const ParameterSpec& parameter,
                                                                  const Region& region) {
-    return (parameter.kind == ParameterKind::kBase ? base : factors)(parameter, region);
+    return (parameter.kind == ParameterKind::kBase || parameter.name == kScoreName ? base : factors)(
+        parameter, region);
   };
 }
 

@@ -11,12 +11,17 @@
 
 namespace onefold {
 
+// What a command needs a model's head to give.
+enum class Head : uint8_t { kLogits, kScore, kScoreOrNew, kAny };
+
 struct ModelOptions {
   std::string model;
   std::string adapter;
   std::string hub = "auto";
   bool random_init = false;
   int64_t seed = 42;
+  Head head = Head::kLogits;
+  std::string option = "--model";  // that named it
 };
 
 struct TextOptions {
@@ -64,12 +69,16 @@ class ModelSource {
   // An adapter of `model` starts from --adapter, or else from new values. If it has none, --adapter is
   // merged.
   WeightSource weights_for(const Decoder& model);
+  // For a frozen copy, with --adapter merged.
+  WeightSource merged_weights() { return weights_for(Decoder::outline(spec(), std::nullopt)); }
   // This rank's shards.
   std::unique_ptr<Decoder> load(const std::optional<LoraSpec>& lora, Trainable trainable, const Mesh& mesh);
   // An export of `model` in this source's image, with weights_for(model).
   Export describe(const Decoder& model, DType dtype);
 
  private:
+  void fit_head(const fs::path& adapter);
+
   ModelOptions options_;
   Files& files_;
   std::string name_;  // as an adapter's config gives it

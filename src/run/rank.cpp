@@ -45,20 +45,12 @@ void check_same_options(const World& world, const CommandLine& line) {
   world.barrier();
 }
 
-void check_same_files(const World& world, const ModelSource& source) {
-  const std::string files = source.fingerprint();
-  if (files != world.from_leader([&] { return std::string(files); })) {
-    refuse("--model or --adapter holds other files here than on rank 0; give every host the same ones");
-  }
-  world.barrier();
-}
-
 // The CPU's kernels are our own, and the tests check them. What fails on one rank is off on all, since they
 // replay their collectives together.
-void qualify_accelerator(const World& world, const Ranks& ranks, const ModelSpec& spec, Host& host) {
+void qualify_accelerator(const World& world, const Ranks& ranks, const BackendRequest& device, Host& host) {
   if (backend().profile().is_host()) return;
   const Kernels offered = backend().kernels();
-  Verdicts failures = qualify(offered, {ranks.device_for(spec)}, host);
+  Verdicts failures = qualify(offered, {device}, host);
   std::erase_if(failures, [](const auto& verdict) { return verdict.second.passed(); });
   failures = world.to_leader(std::move(failures));
   failures = world.from_leader([&] { return std::move(failures); });
@@ -102,6 +94,24 @@ void check_fits(const JobRequest& request, const Ranks& ranks) {
         "--train-type lora",
         byte_size(offloaded), byte_size(host_memory()));
   }
+  if (const int64_t frozen = memory.offloaded_frozen_bytes(ranks.per_host);
+      frozen + memory.offloaded_bytes(ranks.per_host) > host_memory()) {
+    refuse(
+        "between uses the frozen models need {} on the fullest host, which has {} in all; use more hosts, or "
+        "divide them by --tensor-model-parallel-size",
+        byte_size(frozen), byte_size(host_memory()));
+  }
+}
+
+void check_same_files(const World& world, const ModelSource& source) {
+  if (world.size() == 1) return;
+  const std::string files = source.fingerprint();
+  if (files != world.from_leader([&] { return std::string(files); })) {
+    const std::string& option = source.options().option;
+    refuse("{} holds other files here than on rank 0; give every host the same ones",
+           option == "--model" ? "--model or --adapter" : option);
+  }
+  world.barrier();
 }
 
 bool hand_over_to_launcher(const Ranks& ranks, const ModelSpec& spec, const CommandLine& line,
@@ -134,11 +144,18 @@ Rank::Rank(const Ranks& ranks, const ModelSpec& spec, const CommandLine& line, C
   device_.free_memory = -world_.max(-backend().free_memory());
 }
 
-Rank::Rank(const Ranks& ranks, const ModelSource& source, const CommandLine& line, Host& host)
+Rank::Rank(const Ranks& ranks, const ModelSource& source, const CommandLine& line, Host& host,
+           std::span<const Workload::Frozen> frozen)
     : Rank(ranks, source.spec(), line, host.cluster) {
-  if (world_.size() > 1) check_same_files(world_, source);
+  check_same_files(world_, source);
   note("device   {}, {}", backend().description(), dtype_name(backend().dtype()));
-  qualify_accelerator(world_, ranks, source.spec(), host);
+  qualify_accelerator(world_, ranks, ranks.device_for(source.spec()), host);
+  for (const Workload::Frozen& model : frozen) {
+    if (model.spec == source.spec()) continue;
+    BackendRequest device = ranks.device_for(model.spec);
+    device.sizes.decodes = false;
+    qualify_accelerator(world_, ranks, device, host);
+  }
   device_.decodes_in_place = !world_.any(!backend().kernels().paged_decode);
   device_.fuses_delta_rule = !world_.any(!backend().kernels().delta_rule);
   device_.fuses_logprobs =

@@ -11,6 +11,9 @@ namespace onefold {
 // Refuses a job whose state does not fit this host's devices or, if it is offloaded, the host's memory.
 void check_fits(const JobRequest& request, const Ranks& ranks);
 
+// Every rank makes the call.
+void check_same_files(const World& world, const ModelSource& source);
+
 // True if the job needs ranks and this process is none of them. The command must then return, and the host
 // runs it again on each rank. Refuses a host that lacks the devices.
 bool hand_over_to_launcher(const Ranks& ranks, const ModelSpec& spec, const CommandLine& line,
@@ -19,8 +22,10 @@ bool hand_over_to_launcher(const Ranks& ranks, const ModelSpec& spec, const Comm
 // This process as one of a job's ranks: its device, and its connections to the others.
 class Rank {
  public:
-  // Refuses ranks whose options or model files differ. Qualifies an accelerator's kernels.
-  Rank(const Ranks& ranks, const ModelSource& source, const CommandLine& line, Host& host);
+  // Refuses ranks whose options or model files differ. Qualifies an accelerator's kernels, at each model's
+  // sizes.
+  Rank(const Ranks& ranks, const ModelSource& source, const CommandLine& line, Host& host,
+       std::span<const Workload::Frozen> frozen = {});
   // For a command that loads no model, and qualifies the kernels itself.
   Rank(const Ranks& ranks, const ModelSpec& spec, const CommandLine& line, Cluster& cluster);
 

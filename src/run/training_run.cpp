@@ -218,15 +218,21 @@ std::optional<RunProgress::Best> TrainingRun::improvement() const {
   const double value = progress_.last_metrics[name];
   if (!std::isfinite(value)) return std::nullopt;
   const auto& best = progress_.best;
-  const bool improved = !best || (name.ends_with("loss") ? value < best->value : value > best->value);
+  const bool improved =
+      !best || (name.ends_with("loss") || name.ends_with("_kl") ? value < best->value : value > best->value);
   return improved ? std::optional(RunProgress::Best{steps_done(), value}) : std::nullopt;
+}
+
+Health TrainingRun::health_of_weights() const {
+  const double surprise = probe_.surprise(*model_, limit(), config_.temperature);
+  if (model_->spec().is_reward_model) return std::isfinite(surprise) ? Health::kHealthy : Health::kDead;
+  return judge_.of_weights(surprise);
 }
 
 void TrainingRun::judge_step(Json& metrics) {
   if (member(metrics, "train/skipped") != true) {
     Health health = judge_.of_step(metrics);
-    if (HealthJudge::is_too_sure(metrics) && !probe_.empty())
-      health = std::max(health, judge_.of_weights(probe_.surprise(*model_, limit(), config_.temperature)));
+    if (HealthJudge::is_too_sure(metrics) && !probe_.empty()) health = std::max(health, health_of_weights());
     // Every rank must come to the same verdict, whatever its rounding.
     health = static_cast<Health>(world().max(static_cast<int64_t>(health)));
     judge_.record(metrics, health);
@@ -246,7 +252,7 @@ std::string TrainingRun::try_saving(const std::optional<RunProgress::Best>& bett
   if (!probe_.empty()) {
     const double gradient_norm = probe_.gradient_norm(*trainer_);
     if (!std::isfinite(gradient_norm)) return not_finite;
-    health = std::max(health, judge_.of_weights(probe_.surprise(*model_, limit(), config_.temperature)));
+    health = std::max(health, health_of_weights());
     if (gradient_norm == 0) health = Health::kDead;
   }
   if (world().any(health == Health::kDead || progress_.health.dead_streak > 0))
@@ -300,30 +306,46 @@ Json TrainingRun::finish() const {
                                           step, config_.total_steps(), report));
     return summary;
   }
-  const bool with_lora = model_->lora().has_value();
-  const std::string final = folder_.path() / "final";
+  const std::vector<std::string> folders = export_result();
+  summary["final"] = folders.front();
+  host_.console.emit(summary, formatted("wrote {}\nreport: {}\n{}", joined(folders, " and "), report,
+                                        next_command(folders.front())));
+  return summary;
+}
+
+std::vector<std::string> TrainingRun::export_result() const {
   Export contents = source_.describe(*model_, backend().dtype());
   contents.stop_tokens = config_.stop_tokens;
   contents.base_digest = saver_->base_digest();
   contents.weights = gathered_weights(model_->parameters());
-  if (with_lora) export_adapter(final, contents);
-  if (with_lora && !plan_.request.saving.merges_lora &&
-      !source_.pretrained().generation_config_stopping_on(config_.stop_tokens).is_null()) {
+  const auto write = [&](const char* name, bool as_adapter) {
+    const fs::path folder = folder_.path() / name;
+    as_adapter ? export_adapter(folder, contents) : export_model(folder, contents);
+    return folder.string();
+  };
+  if (!model_->lora()) return {write("final", /*as_adapter=*/false)};
+  // Nothing can score with an adapter alone.
+  if (model_->spec().is_reward_model)
+    return {write("final", /*as_adapter=*/false), write("adapter", /*as_adapter=*/true)};
+  if (plan_.request.saving.merges_lora)
+    return {write("final", /*as_adapter=*/true), write("merged", /*as_adapter=*/false)};
+  if (!source_.pretrained().generation_config_stopping_on(config_.stop_tokens).is_null()) {
     warn(
         "the base model does not stop on the token that ends the trained answers; serve the adapter with the "
         "stop tokens of its {}, or merge it with onefold export",
         kGenerationConfigFile);
   }
-  if (!with_lora || plan_.request.saving.merges_lora)
-    export_model(folder_.path() / (with_lora ? "merged" : "final"), contents);
-  summary["final"] = final;
-  std::string text = "wrote " + final;
-  if (with_lora && plan_.request.saving.merges_lora) text += " and " + (folder_.path() / "merged").string();
-  text += formatted("\nreport: {}\ntry it: onefold generate --model {}{} --prompt-data {}", report,
-                    with_lora ? shell_word(source_.options().model) + " --adapter " : "", shell_word(final),
-                    shell_word(config_.prompts_to_try));
-  host_.console.emit(summary, text + " --rollout-max-response-len 256");
-  return summary;
+  return {write("final", /*as_adapter=*/true)};
+}
+
+std::string TrainingRun::next_command(const std::string& final) const {
+  if (model_->spec().is_reward_model)
+    return "use it: onefold grpo --reward-model " + shell_word(final) + " ...";
+  const std::string model =
+      (model_->lora() ? shell_word(source_.options().model) + " --adapter " : "") + shell_word(final);
+  if (config_.prompts_to_try.empty()) return "try it: onefold chat --model " + model;
+  return formatted("try it: onefold generate --model {} --prompt-data {} --rollout-max-response-len 256",
+                   model, shell_word(config_.prompts_to_try));
 }
 
 }  // namespace onefold

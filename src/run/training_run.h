@@ -7,7 +7,7 @@
 
 namespace onefold {
 
-// What SFT and GRPO share: the model and its optimizer, metrics, evaluation, checkpoints, stopping and the
+// What all training shares: the model and its optimizer, metrics, evaluation, checkpoints, stopping and the
 // final export. Every rank makes each call, and all take each decision alike.
 class TrainingRun {
  public:
@@ -65,6 +65,10 @@ class TrainingRun {
   void save_or_fail();
   void finish_saving();
   Json finish() const;
+  // Returns the folders.
+  std::vector<std::string> export_result() const;
+  std::string next_command(const std::string& final) const;
+  Health health_of_weights() const;
 
   const JobPlan& plan_;
   RunConfig config_;

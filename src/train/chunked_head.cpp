@@ -7,14 +7,8 @@
 namespace onefold {
 namespace {
 
-using ops::TokenScores;
-
-TokenScores transformed(const TokenScores& scores, const std::function<Tensor(const Tensor&)>& function) {
-  const auto apply = [&](const Tensor& field) { return field.defined() ? function(field) : Tensor(); };
-  return {apply(scores.logprobs), apply(scores.full_logprobs), apply(scores.entropy)};
-}
-
-TokenScores concatenate(const std::vector<TokenScores>& parts) {
+ops::TokenScores concatenate(const std::vector<ops::TokenScores>& parts) {
+  using ops::TokenScores;
   const auto all = [&](Tensor TokenScores::* field) {
     Tensors tensors;
     for (const TokenScores& part : parts) tensors.push_back(part.*field);
@@ -23,78 +17,65 @@ TokenScores concatenate(const std::vector<TokenScores>& parts) {
   return {all(&TokenScores::logprobs), all(&TokenScores::full_logprobs), all(&TokenScores::entropy)};
 }
 
-// Adds the objective's loss to `total`, and returns its gradient by each score.
-TokenScores differentiate(Objective& objective, const TokenScores& scores, int64_t first,
-                          const Tensor& total) {
-  const c10::AutoGradMode with_graph(true);
-  const TokenScores leaves =
-      transformed(scores, [](const Tensor& score) { return score.detach().requires_grad_(); });
-  const Tensor loss = objective.loss(leaves, first);
-  ops::backward(loss);
-  total.add_(loss.detach());
-  return transformed(leaves, [](const Tensor& leaf) { return leaf.grad(); });
+HeadSteps steps_of(const Decoder& model) {
+  return {model.spec(), model.head().value.element_size(), model.vocabulary().group.size()};
 }
 
 }  // namespace
 
-ChunkedHead::ChunkedHead(const Decoder& model, Tensor hidden, Tensor targets, Tensor cutoffs,
-                         ScoreRequest request)
-    : head_(model.head()),
-      vocabulary_(model.vocabulary()),
-      steps_(model.spec(), head_.value.element_size(), vocabulary_.group.size()),
-      hidden_(std::move(hidden)),
-      targets_(std::move(targets)),
-      cutoffs_(std::move(cutoffs)),
-      request_(request) {}
-
-Tensor ChunkedHead::chunk_of(const Tensor& tensor, int64_t begin) const {
-  return tensor.defined() ? tensor.slice(0, begin, begin + steps_.chunk) : tensor;
+std::vector<Slice> head_chunks(const Decoder& model, int64_t rows) {
+  const int64_t chunk = steps_of(model).chunk;
+  std::vector<Slice> chunks;
+  for (int64_t begin = 0; begin < rows; begin += chunk)
+    chunks.push_back({begin, std::min(chunk, rows - begin)});
+  return chunks;
 }
 
-ops::ScoredLogits ChunkedHead::score_chunk(int64_t begin) const {
-  return {ops::product(chunk_of(hidden_, begin), head_.value),
-          chunk_of(targets_, begin),
-          chunk_of(cutoffs_, begin),
-          request_.temperature,
-          request_.entropy,
-          vocabulary_};
-}
-
-TokenScores ChunkedHead::scores() const {
+Tensor backpropagate_head(const Decoder& model, const Tensor& hidden,
+                          const std::function<Tensor(Slice rows)>& logits_gradient) {
   const c10::NoGradGuard no_graph;
-  std::vector<TokenScores> parts;
-  for (int64_t begin = 0; begin < hidden_.size(0); begin += steps_.chunk)
-    parts.push_back(score_chunk(begin).scores());
-  return concatenate(parts);
-}
-
-ChunkedHead::Backpropagated ChunkedHead::backpropagate(Objective& objective, int64_t first) const {
-  const c10::NoGradGuard no_graph;
-  Backpropagated result{hidden_.new_zeros({}, at::kFloat), hidden_.new_empty(hidden_.sizes())};
-  std::optional<TokenScores> all_gradients;
-  if (objective.needs_whole_samples()) all_gradients = differentiate(objective, scores(), first, result.loss);
-
-  const auto chunk_gradient = [&](int64_t begin) {
-    ops::ScoredLogits scorer = score_chunk(begin);
-    const TokenScores gradients =
-        all_gradients ? transformed(*all_gradients, [&](const Tensor& all) { return chunk_of(all, begin); })
-                      : differentiate(objective, scorer.scores(), first + begin, result.loss);
-    return std::move(scorer).gradient(gradients);
-  };
-  for (int64_t begin = 0; begin < hidden_.size(0); begin += steps_.span) {
-    const Tensor hidden = hidden_.slice(0, begin, begin + steps_.span);
+  const ops::Weight& head = model.head();
+  const HeadSteps steps = steps_of(model);
+  Tensor result = hidden.new_empty(hidden.sizes());
+  for (int64_t begin = 0; begin < hidden.size(0); begin += steps.span) {
+    const Tensor span = hidden.slice(0, begin, begin + steps.span);
+    const int64_t rows = span.size(0);
     Tensor of_logits;
-    if (hidden.size(0) <= steps_.chunk) {
-      of_logits = chunk_gradient(begin).to(hidden.scalar_type());
+    if (rows <= steps.chunk) {
+      of_logits = logits_gradient({begin, rows}).to(hidden.scalar_type());
     } else {
-      of_logits = hidden.new_empty({hidden.size(0), head_.value.size(0)});
-      for (int64_t row = 0; row < hidden.size(0); row += steps_.chunk)
-        chunk_of(of_logits, row).copy_(chunk_gradient(begin + row));
+      of_logits = hidden.new_empty({rows, head.value.size(0)});
+      for (const Slice chunk : head_chunks(model, rows))
+        of_logits.narrow(0, chunk.start, chunk.length)
+            .copy_(logits_gradient({begin + chunk.start, chunk.length}));
     }
-    result.hidden_gradient.narrow(0, begin, hidden.size(0)).copy_(ops::multiply(of_logits, head_.value));
-    if (head_.trainable()) ops::add_weight_gradient(head_.gradient, of_logits, hidden);
+    result.narrow(0, begin, rows).copy_(ops::multiply(of_logits, head.value));
+    if (head.trainable()) ops::add_weight_gradient(head.gradient, of_logits, span);
   }
   return result;
+}
+
+ops::ScoredLogits ChunkedHead::score(Slice rows) const {
+  const auto own = [&](const Tensor& all) {
+    return all.defined() ? all.narrow(0, rows.start, rows.length) : all;
+  };
+  return {ops::product(own(hidden_), model_.head().value),
+          own(micro_.targets),
+          own(micro_.cutoffs),
+          request_.temperature,
+          request_.entropy,
+          model_.vocabulary()};
+}
+
+ops::TokenScores ChunkedHead::scores() const {
+  const c10::NoGradGuard no_graph;
+  if (model_.spec().is_reward_model) {
+    const Tensor rewards = (hidden_.to(at::kFloat) * model_.head().value).sum(1);
+    return {rewards, rewards};
+  }
+  std::vector<ops::TokenScores> parts;
+  for (const Slice rows : head_chunks(model_, hidden_.size(0))) parts.push_back(score(rows).scores());
+  return concatenate(parts);
 }
 
 }  // namespace onefold

@@ -1,37 +1,33 @@
 #pragma once
 
 #include "model/decoder.h"
-#include "model/footprint.h"
+#include "train/micro_batch.h"
 #include "train/objective.h"
 
 namespace onefold {
 
-// The head and the loss, a chunk of rows at a time, so that a batch's logits never exist at once.
+// The head takes a chunk of rows at a time, so that a batch's logits never exist at once.
+std::vector<Slice> head_chunks(const Decoder& model, int64_t rows);
+
+// Asks for the gradient of each chunk's logits in turn. Adds to the head's own gradient, and returns this
+// rank's term of that of `hidden`.
+Tensor backpropagate_head(const Decoder& model, const Tensor& hidden,
+                          const std::function<Tensor(Slice rows)>& logits_gradient);
+
+// The scores of a micro-batch's targets. A reward model gives its rewards, in place of both log-probs.
 class ChunkedHead {
  public:
-  // hidden [targets, hidden]; targets [targets]; cutoffs [targets] or undefined.
-  ChunkedHead(const Decoder& model, Tensor hidden, Tensor targets, Tensor cutoffs, ScoreRequest request);
+  // hidden [targets, hidden]
+  ChunkedHead(const Decoder& model, const MicroBatch& micro, Tensor hidden, ScoreRequest request)
+      : model_(model), micro_(micro), hidden_(std::move(hidden)), request_(request) {}
 
   ops::TokenScores scores() const;
-
-  struct Backpropagated {
-    Tensor loss;
-    Tensor hidden_gradient;  // this rank's term of it
-  };
-  // Differentiates each chunk while its logits are at hand, and adds to the head's own gradient.
-  // `first` is the number of the first target within the step.
-  Backpropagated backpropagate(Objective& objective, int64_t first) const;
+  ops::ScoredLogits score(Slice rows) const;
 
  private:
-  ops::ScoredLogits score_chunk(int64_t begin) const;
-  Tensor chunk_of(const Tensor& tensor, int64_t begin) const;
-
-  const ops::Weight& head_;
-  const ops::VocabularySplit& vocabulary_;
-  HeadSteps steps_;
+  const Decoder& model_;
+  const MicroBatch& micro_;
   Tensor hidden_;
-  Tensor targets_;
-  Tensor cutoffs_;
   ScoreRequest request_;
 };
 

@@ -31,6 +31,14 @@ int64_t shared_prefix(const Sample& previous, const Sample& sample, int64_t choi
   return length < kShortestSharedPrefix ? 0 : length;
 }
 
+// A recurrent state is kept at one point of a sequence only: where its prompt ends, or where a pair parts.
+bool can_branch(const Sample& previous, const Segment& its_segment, const Sample& sample, int64_t shared) {
+  if (its_segment.first_position > 0)
+    return shared == its_segment.first_position && shared == std::ssize(sample.context());
+  if (sample.completes_pair) return shared < std::ssize(its_segment.tokens);
+  return shared == std::ssize(sample.context()) && shared == std::ssize(previous.context());
+}
+
 std::vector<Segment> segments_of(const ModelSpec& spec, Samples samples, bool has_dropout) {
   static constexpr TokenId kFiller = 0;
   if (samples.empty()) return {{std::span(&kFiller, 1)}};
@@ -39,11 +47,8 @@ std::vector<Segment> segments_of(const ModelSpec& spec, Samples samples, bool ha
   for (size_t i = 0; i < samples.size(); ++i) {
     int64_t shared =
         !has_dropout && i > 0 ? shared_prefix(samples[i - 1], samples[i], spec.choices_per_token()) : 0;
-    // A recurrent state is kept at one point of a sequence only: where its prompt ends.
-    if (is_recurrent && shared > 0 &&
-        (shared != std::ssize(samples[i].context()) || shared != std::ssize(samples[i - 1].context()))) {
+    if (is_recurrent && shared > 0 && !can_branch(samples[i - 1], segments.back(), samples[i], shared))
       shared = 0;
-    }
     segments.push_back({inputs_of(samples[i]).subspan(shared), shared});
   }
   return segments;

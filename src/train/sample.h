@@ -24,6 +24,7 @@ struct Sample {
   bool continues_pack = false;         // counts as one sample with the sample before it
   std::span<const uint16_t> routes;    // the experts to replay, token after token; or none
   std::optional<int64_t> identity;     // keys its dropout; by default, its place in the step does
+  bool completes_pair = false;         // always in the same pass as the sample before it
 };
 
 using Samples = std::span<const Sample>;

@@ -8,23 +8,29 @@
 
 namespace onefold {
 
-Tensor score_passes(const Decoder& model, const Passes& passes, const ScoreRequest& request,
-                    const ForwardOptions& options) {
+void run_forward(const Decoder& model, const Passes& passes, const ForwardOptions& options,
+                 const std::function<void(const MicroBatch&, const Tensor& hidden)>& use) {
   const c10::NoGradGuard no_graph;
-  Tensor all = at::zeros({3, count_targets(passes.samples)}, backend().options().dtype(at::kFloat));
   const auto forward = [&](MicroBatch& micro, const Tensor& input, bool /*is_last_pass*/) {
     return model.forward(micro.batch(), micro, options, input);
   };
   const auto head = [&](MicroBatch& micro, const Tensor& hidden) {
-    const ops::TokenScores scores =
-        ChunkedHead(model, hidden, micro.targets, micro.cutoffs, request).scores();
+    use(micro, hidden);
+    return Tensor();
+  };
+  run_pipeline(model, passes.shares(), {forward, head});
+}
+
+Tensor score_passes(const Decoder& model, const Passes& passes, const ScoreRequest& request,
+                    const ForwardOptions& options) {
+  Tensor all = at::zeros({3, count_targets(passes.samples)}, backend().options().dtype(at::kFloat));
+  run_forward(model, passes, options, [&](const MicroBatch& micro, const Tensor& hidden) {
+    const ops::TokenScores scores = ChunkedHead(model, micro, hidden, request).scores();
     const Tensor own = all.narrow(1, micro.share.first_target, hidden.size(0));
     own[0].copy_(scores.logprobs);
     own[1].copy_(scores.full_logprobs);
     if (request.entropy) own[2].copy_(scores.entropy);
-    return Tensor();
-  };
-  run_pipeline(model, passes.shares(), {forward, head});
+  });
   return all;
 }
 

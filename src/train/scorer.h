@@ -6,6 +6,10 @@
 
 namespace onefold {
 
+// With no gradient. On the last stage, `use` gets the hidden states that predict each micro-batch's targets.
+void run_forward(const Decoder& model, const Passes& passes, const ForwardOptions& options,
+                 const std::function<void(const MicroBatch&, const Tensor& hidden)>& use);
+
 // [3, the replica's targets], as the fields of TokenScores, with no gradient. Only the last stage has them.
 Tensor score_passes(const Decoder& model, const Passes& passes, const ScoreRequest& request,
                     const ForwardOptions& options = {});

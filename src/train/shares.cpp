@@ -3,26 +3,52 @@
 #include <set>
 
 #include "base/random.h"
+#include "parallel/region.h"
 
 namespace onefold {
 namespace {
 
-// The numbers of the samples in each pass.
+// What is never divided between passes: a sample, or a pair.
+struct Unit {
+  Slice samples;
+  int64_t length = 0;
+  int64_t context = 0;
+  int64_t group_start = 0;  // the first of the run of units with its prompt
+  bool continues_pack = false;
+};
+
+// The numbers of the units in each pass.
 using Bins = std::vector<Shape>;
 
 bool share_a_prompt(const Sample& first, const Sample& second) {
   return !first.context().empty() && std::ranges::equal(first.context(), second.context());
 }
 
+std::vector<Unit> units_of(Samples samples, int64_t token_unit) {
+  std::vector<Unit> units;
+  for (int64_t i = 0; i < std::ssize(samples); ++i) {
+    const Sample& sample = samples[i];
+    if (!sample.completes_pair) {
+      const bool goes_on = i > 0 && share_a_prompt(samples[i - 1], sample);
+      units.push_back({{i, 0},
+                       0,
+                       std::ssize(sample.context()),
+                       goes_on ? units.back().group_start : std::ssize(units),
+                       sample.continues_pack});
+    }
+    // Its last token is only a target.
+    const int64_t length = std::ssize(sample.tokens);
+    units.back().length += std::max(length, ceil_div(length - 1, token_unit) * token_unit);
+    ++units.back().samples.length;
+  }
+  return units;
+}
+
 class Dealer {
  public:
-  Dealer(Samples samples, const MicroBatchLimit& limit, int64_t replicas)
-      : samples_(samples), limit_(limit), replicas_(replicas) {
-    for (size_t i = 0; i < samples.size(); ++i) {
-      all_tokens_ += length_of(samples[i]);
-      const bool goes_on = i > 0 && share_a_prompt(samples[i - 1], samples[i]);
-      group_starts_.push_back(goes_on ? group_starts_.back() : static_cast<int64_t>(i));
-    }
+  Dealer(std::span<const Unit> units, const MicroBatchLimit& limit, int64_t replicas)
+      : units_(units), limit_(limit), replicas_(replicas) {
+    for (const Unit& unit : units) all_tokens_ += unit.length;
   }
 
   // Consecutive samples compute their prompt once, but long samples fill passes evenly only in another order.
@@ -38,19 +64,15 @@ class Dealer {
   }
 
  private:
-  int64_t count() const { return std::ssize(samples_); }
-  int64_t length_of(const Sample& sample) const {
-    // Its last token is only a target.
-    const int64_t length = std::ssize(sample.tokens);
-    return std::max(length, ceil_div(length - 1, limit_.unit) * limit_.unit);
-  }
+  int64_t count() const { return std::ssize(units_); }
   int64_t whole_turns(int64_t passes) const { return ceil_div(passes, replicas_) * replicas_; }
 
   int64_t computed_tokens(const Shape& pass) const {
     int64_t tokens = 0;
     for (size_t i = 0; i < pass.size(); ++i) {
-      const bool is_shared = i > 0 && group_starts_[pass[i - 1]] == group_starts_[pass[i]];
-      tokens += length_of(samples_[pass[i]]) - (is_shared ? std::ssize(samples_[pass[i]].context()) : 0);
+      const Unit& unit = units_[pass[i]];
+      const bool is_shared = i > 0 && units_[pass[i - 1]].group_start == unit.group_start;
+      tokens += unit.length - (is_shared ? unit.context : 0);
     }
     return tokens;
   }
@@ -69,13 +91,15 @@ class Dealer {
 
   int64_t end_of_pass(int64_t first, int64_t most_tokens, bool keeps_groups) const {
     int64_t end = first + 1;
-    for (int64_t tokens = length_of(samples_[first]), packs = 1; end < count(); ++end) {
-      tokens += length_of(samples_[end]);
-      packs += samples_[end].continues_pack ? 0 : 1;
+    for (int64_t tokens = units_[first].length, packs = 1; end < count(); ++end) {
+      tokens += units_[end].length;
+      packs += units_[end].continues_pack ? 0 : 1;
       if (tokens > most_tokens || packs > limit_.samples.value_or(packs)) break;
     }
     // It ends before a group that it cannot finish, if that leaves it over half full.
-    return keeps_groups && end < count() && 2 * group_starts_[end] > first + end ? group_starts_[end] : end;
+    return keeps_groups && end < count() && 2 * units_[end].group_start > first + end
+               ? units_[end].group_start
+               : end;
   }
 
   Bins cut(int64_t most_tokens, bool keeps_groups) const {
@@ -107,7 +131,7 @@ class Dealer {
   // Each sample goes to the emptiest pass, in as few turns as that allows.
   Bins longest_first() const {
     Shape order = identity_permutation(count());
-    std::ranges::stable_sort(order, std::greater(), [&](int64_t i) { return length_of(samples_[i]); });
+    std::ranges::stable_sort(order, std::greater(), [&](int64_t i) { return units_[i].length; });
     const int64_t fewest = std::max(all_tokens_ / limit_.tokens, count() / limit_.samples.value_or(count()));
     // Each try adds a sixteenth, so that there are few.
     for (int64_t passes = whole_turns(std::clamp<int64_t>(fewest, 1, count()));;
@@ -124,20 +148,19 @@ class Dealer {
     for (const int64_t i : order) {
       if (open.empty()) return {};
       const auto [tokens, pass] = open.extract(open.begin()).value();
-      if (tokens > 0 && tokens + length_of(samples_[i]) > limit_.tokens) return {};
+      if (tokens > 0 && tokens + units_[i].length > limit_.tokens) return {};
       bins[pass].push_back(i);
       if (std::ssize(bins[pass]) < limit_.samples.value_or(count()))
-        open.emplace(tokens + length_of(samples_[i]), pass);
+        open.emplace(tokens + units_[i].length, pass);
     }
     for (Shape& pass : bins) std::ranges::sort(pass);
     return bins;
   }
 
-  Samples samples_;
+  std::span<const Unit> units_;
   MicroBatchLimit limit_;
   int64_t replicas_;
   int64_t all_tokens_ = 0;
-  Shape group_starts_;  // by sample, the first of the run of samples with its prompt
 };
 
 }  // namespace
@@ -145,12 +168,18 @@ class Dealer {
 std::vector<Hand> deal(Samples samples, const MicroBatchLimit& limit, int64_t replicas) {
   std::vector<Hand> hands(replicas);
   if (samples.empty()) return hands;
-  const Bins bins = Dealer(samples, limit, replicas).best();
+  const std::vector<Unit> units = units_of(samples, limit.unit);
+  const Bins bins = Dealer(units, limit, replicas).best();
   for (int64_t i = 0; i < std::ssize(bins); ++i) {
     // Back and forth, so that no replica always has the fullest pass.
     Hand& hand = hands[i / replicas % 2 == 0 ? i % replicas : replicas - 1 - (i % replicas)];
-    hand.samples.insert(hand.samples.end(), bins[i].begin(), bins[i].end());
-    hand.pass_sizes.push_back(std::ssize(bins[i]));
+    const int64_t before = std::ssize(hand.samples);
+    for (const int64_t unit : bins[i]) {
+      const Slice own = units[unit].samples;
+      for (int64_t sample = own.start; sample < own.start + own.length; ++sample)
+        hand.samples.push_back(sample);
+    }
+    hand.pass_sizes.push_back(std::ssize(hand.samples) - before);
   }
   return hands;
 }

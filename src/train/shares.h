@@ -7,7 +7,8 @@
 
 namespace onefold {
 
-// How much goes into one forward pass. A sample longer than `tokens` gets a pass of its own.
+// How much goes into one forward pass. A sample longer than `tokens` gets a pass of its own. A pair counts as
+// one.
 struct MicroBatchLimit {
   int64_t tokens = 0;
   std::optional<int64_t> samples;

@@ -3,7 +3,6 @@
 #include <ATen/ops/zeros.h>
 
 #include "device/backend.h"
-#include "train/chunked_head.h"
 #include "train/pipeline.h"
 
 namespace onefold {
@@ -78,12 +77,7 @@ void Trainer::run_passes(const Passes& passes, const Part& part) {
     return output;
   };
   const auto head = [&](MicroBatch& micro, const Tensor& hidden) {
-    const ChunkedHead chunks(model_, hidden, micro.targets, micro.cutoffs, objective.request());
-    if (!c10::GradMode::is_enabled()) {
-      totals_.loss += objective.loss(chunks.scores(), micro.share.first_target);
-      return Tensor();
-    }
-    const ChunkedHead::Backpropagated result = chunks.backpropagate(objective, micro.share.first_target);
+    const HeadResult result = objective.apply(model_, micro, hidden);
     totals_.loss += result.loss;
     return result.hidden_gradient;
   };

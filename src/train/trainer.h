@@ -24,7 +24,7 @@ struct StepResult {
   double flops = 0;      // of all ranks, without recompute
 };
 
-// The one training step, for SFT and GRPO alike and under any layout. Every rank makes each call.
+// The one training step, for any objective and under any layout. Every rank makes each call.
 class Trainer {
  public:
   Trainer(const Decoder& model, const TrainerConfig& config)

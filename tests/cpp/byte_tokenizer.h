@@ -68,6 +68,8 @@ class ByteTokenizer final : public Tokenizer {
     return tokens;
   }
   std::optional<TokenId> end_token() const override { return kEnd; }
+  std::optional<TokenId> padding_token() const override { return std::nullopt; }
+  std::map<std::string, TokenId> vocabulary() const override { return special_tokens(); }
   std::string fingerprint() const override { return ""; }
   bool has_chat_template() const override { return true; }
 

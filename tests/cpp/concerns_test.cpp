@@ -13,6 +13,7 @@ Json healthy_round(int64_t number) {
           {"rollout/no_answer_ratio", 0.2},
           {"rollout/reward_failures", 0},
           {"train/entropy", 0.8},
+          {"rollout/response_len", 100},
           {"train/train_rollout_logprob_abs_diff", 0.01},
           {"sync/version", number},
           {"perf/step_time", 10},
@@ -27,6 +28,9 @@ TEST(ConcernsTest, EachArisesOnceAndAloneAndPassesAgain) {
            {"Most answers are cut off", {{"rollout/truncated_ratio", 0.6}}},
            {"No answer is found", {{"rollout/no_answer_ratio", 0.9}}},
            {"Rewards fail", {{"rollout/reward_failures", 2}}},
+           {"Most tokens are masked", {{"train/masked_ratio", 0.7}}},
+           {"The student is leaving the teacher", {{"train/teacher_kl", 0.5}}},
+           {"Answers are growing", {{"train/teacher_kl", 0.01}, {"rollout/response_len", 300}}},
            {"Entropy is collapsing", {{"train/entropy", 0.05}}},
            {"Sampler and trainer disagree", {{"train/train_rollout_logprob_abs_diff", 0.2}}},
            {"The trainer mostly waits", {{"perf/train_time", 2}, {"perf/wait_time_ratio", 0.8}}},
@@ -42,6 +46,22 @@ TEST(ConcernsTest, EachArisesOnceAndAloneAndPassesAgain) {
     EXPECT_GT(concerns.all()[0].first_step, 4);
     EXPECT_FALSE(concerns.all()[0].is_present) << name;
   }
+}
+
+TEST(ConcernsTest, PairsAreJudgedOverManySteps) {
+  const auto arisen_with = [](double accuracy, double rise) {
+    Concerns concerns(Json::object());
+    for (int64_t step = 1; step <= 120; ++step) {
+      const Json metrics{{"step", step},
+                         {"train/reward_accuracy", step < 50 ? 0.5 : accuracy},
+                         {"train/chosen_nll", step < 50 ? 1 : 1 + rise}};
+      concerns.add(metrics, /*is_last=*/false);
+    }
+    return concerns.all().empty() ? "" : concerns.all().back().name;
+  };
+  EXPECT_EQ(arisen_with(0.8, 0.5), "");
+  EXPECT_EQ(arisen_with(0.5, 0), "Pairs are not told apart");
+  EXPECT_EQ(arisen_with(0.8, 2), "Chosen answers are becoming unlikely");
 }
 
 TEST(ConcernsTest, AShortRunIsJudgedAtItsEndAndIgnoredEndsAreNoConcern) {

@@ -10,8 +10,11 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Tests share the cores, and a thread that spins would hold up the one that it waits for.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+import transformers  # noqa: E402
+
 from callers import make_caller  # noqa: E402
 from helpers import make_model, ragged_rows, write_rows  # noqa: E402
+from oracles import OPTIMIZER, TEMPERATURE  # noqa: E402
 from processes import make_two_hosts, starter  # noqa: E402
 from stand_ins.ascend.stand_in import AscendStandIn  # noqa: E402
 from stand_ins.cuda.stand_in import CudaStandIn  # noqa: E402
@@ -84,6 +87,13 @@ def grpo_options(model, prompts, reward_file, tmp_path):
         "reward_workers": 1,
         "save_rollouts": True,
     }
+
+
+@pytest.fixture
+def exact_options(grpo_options, own_model):
+    """For a run that an oracle follows. With many stop tokens, so that answers differ in length."""
+    transformers.GenerationConfig(eos_token_id=list(range(30))).save_pretrained(own_model)
+    return grpo_options | OPTIMIZER | {"model": own_model, "rollout_temperature": TEMPERATURE}
 
 
 @pytest.fixture(scope="session")

@@ -91,7 +91,7 @@ def make_tokenizer(template, adds_bos):
     )
 
 
-def make_model(folder, family, multimodal=False, **changes):
+def make_model(folder, family, multimodal=False, seed=0, **changes):
     template, settings = FAMILIES[family]
     tokenizer = make_tokenizer(template, adds_bos=family == "llama")
     shape = {
@@ -116,7 +116,7 @@ def make_model(folder, family, multimodal=False, **changes):
             tie_word_embeddings=config.tie_word_embeddings,
         )
     model = model_class(config).from_config(config)
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         # Decays from slow to fast, so that a state outlives a chunk.
         mean, deviation = (-3.0, 2.0) if "A_log" in name else (float(parameter.data.eq(1).all()), 0.15)
@@ -229,6 +229,26 @@ def assert_same_training(run, expected):
     """Within rounding, in every metric that is not a timing."""
     for ours, theirs in zip(metrics_of(run), metrics_of(expected), strict=True):
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=1e-4, abs=1e-5)
+
+
+def layout(ranks, tensor=1, pipeline=1, expert=1):
+    return {
+        "nproc_per_node": ranks,
+        "tensor_model_parallel_size": tensor,
+        "pipeline_model_parallel_size": pipeline,
+        "expert_model_parallel_size": expert,
+        "sequence_parallel": tensor > 1,
+    }
+
+
+def assert_resumes_exactly(train, options, stop):
+    """Against the whole run that is in the options' folder."""
+    whole = options["output_dir"]
+    broken = options | {"output_dir": whole.with_name(f"{whole.name}-resumed")}
+    assert train(**broken, exit_interval=stop)["step"] == stop
+    train(**broken, resume=True)
+    assert metrics_of(broken["output_dir"]) == metrics_of(whole)
+    assert final_bytes(broken["output_dir"]) == final_bytes(whole)
 
 
 def assert_same_samples(run, expected, rounds):

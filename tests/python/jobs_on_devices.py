@@ -165,6 +165,30 @@ def check_episodes(stand_in, model, folder, **settings):
     assert ours["rollout/cached_token_ratio"] > 0.3
 
 
+def check_further_objectives(stand_in, options, teacher, **settings):
+    """Each gives the CPU's gradients. `options` are grpo_options, and the teacher is of another kind."""
+    folder = options["output_dir"].parent
+    rows = [{"prompt": "Is the sky blue today?", "chosen": "Yes", "rejected": "No, it is green"}]
+    pairs = EXACT | {
+        "model": options["model"],
+        "dataset": write_rows(folder / "pairs.jsonl", rows),
+        "train_iters": 2,
+    }
+    sampled = options | EXACT | {"teacher_model": teacher, "offload_frozen_models": True, "num_rollout": 1}
+    sampled |= {"rollout_batch_size": 1, "rollout_max_response_len": 3, "global_batch_size": 2}
+    masks = {"use_opsm": True, "tis_mode": "mask", "tis_level": "sequence"}
+    for command, given in [
+        ("rm", pairs),
+        ("dpo", pairs | {"loss_type": "orpo"}),
+        ("distill", sampled | {"beta": 0.5}),
+        ("grpo", sampled | masks | {"advantage_estimator": "sapo", "reward_model": folder / "rm-cpu/final"}),
+    ]:
+        getattr(onefold, command)(**given | {"output_dir": folder / f"{command}-cpu"})
+        report = run_on(stand_in, command, given | {"output_dir": folder / command}, **settings).stderr
+        assert_nothing_fell_back(stand_in, report)
+        assert_same_gradients(folder / command, folder / f"{command}-cpu")
+
+
 def check_quickstart_grpo(stand_in, folder, **settings):
     """Three rounds of the offline recipe's last stage, from the model that its SFT gives on the CPU."""
     recipe = quickstart.RECIPES / "tiny"

@@ -12,6 +12,7 @@ from jobs_on_devices import (
     assert_nothing_fell_back,
     assert_same_gradients,
     check_episodes,
+    check_further_objectives,
     check_offload_is_pinned_and_overlapped,
     check_quickstart_grpo,
     check_twin_by_default,
@@ -61,6 +62,10 @@ def test_offload_is_pinned_and_memory_comes_in_expandable_segments(cuda, model, 
 
 def test_the_offline_quickstarts_grpo(cuda, tmp_path):
     check_quickstart_grpo(cuda, tmp_path)
+
+
+def test_further_objectives_give_the_cpus_gradients(cuda, grpo_options, model_of):
+    check_further_objectives(cuda, grpo_options, model_of(MOE))
 
 
 def test_episodes_of_a_hybrid_give_the_cpus_samples(cuda, model_of, tmp_path):

@@ -34,7 +34,9 @@ def users_folder(model, tmp_path, monkeypatch):
         Path(name).symlink_to(model)
     for name in SHAPES.keys() - {"Qwen3-0.6B"}:
         config_file(tmp_path / "Qwen" / name, SHAPES[name])
-    for name, row in re.findall(r"^# (\w+\.jsonl): (.*)", PAGES[0].read_text(), re.MULTILINE):
+    for name, row in re.findall(
+        r"^# (\w+\.jsonl): (.*)", "".join(page.read_text() for page in PAGES), re.MULTILINE
+    ):
         write_rows(tmp_path / name, [json.loads(row)] * 4)
     Path("test.jsonl").symlink_to("prompts.jsonl")
     Path("job.yaml").write_text("model: Qwen/Qwen3-4B")
@@ -64,7 +66,7 @@ def run_command(words):
         return
     if words[0] in ("sft", "grpo") and NEEDS_A_CLUSTER.search(" ".join(words)):
         words = ["plan", *words, "--device", "npu"]
-    elif words[0] in ("grpo", "generate"):
+    elif words[0] in ("grpo", "distill", "generate"):
         words += ["--rollout-max-response-len", "2", "--rollout-batch-size", "2"]
     elif words[0] == "bench":
         words += ["--repeats", "1", "--seq-length", "8", "--rollout-max-response-len", "2"]

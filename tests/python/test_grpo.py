@@ -4,17 +4,13 @@ import json
 import statistics
 import subprocess
 
-import datasets
 import peft
 import pytest
 import torch
 import transformers
-import trl
-from torch.nn.utils.rnn import pad_sequence
 
 import onefold
 from helpers import (
-    all_logprobs,
     as_arguments,
     load_model,
     load_tokenizer,
@@ -23,60 +19,13 @@ from helpers import (
     weights_of,
     write_rows,
 )
-
-TEMPERATURE = 0.8
-# An epsilon above every gradient makes the update nearly proportional to the gradient, so that the weights
-# show its direction and size.
-OPTIMIZER = {"lr": 0.3, "adam_eps": 1.0, "weight_decay": 0, "clip_grad": 0}
-
-
-def make_trl_trainer(model, tokenizer, folder, **settings):
-    config = trl.GRPOConfig(
-        output_dir=folder,
-        use_cpu=True,
-        bf16=False,
-        activation_checkpointing=False,
-        report_to=[],
-        temperature=TEMPERATURE,
-        epsilon=0.1,
-        epsilon_high=0.15,
-        use_bias_correction_kl=False,
-        **{"loss_type": "grpo"} | settings,
-    )
-    prompts = datasets.Dataset.from_list([{"prompt": "unused"}] * 8)
-    trainer = trl.GRPOTrainer(model, lambda completions, **_: [], config, prompts, processing_class=tokenizer)
-    trainer.current_gradient_accumulation_steps = 1
-    return trainer
-
-
-def trl_inputs(samples, policy, reference):
-    def padded(values, side="right"):
-        return pad_sequence([torch.as_tensor(row) for row in values], batch_first=True, padding_side=side)
-
-    def logprobs_under(model):
-        with torch.no_grad():
-            return padded([response_logprobs(model, sample)[0] for sample in samples])
-
-    return {
-        "prompt_ids": padded([sample["prompt_ids"] for sample in samples], "left"),
-        "prompt_mask": padded([[1] * len(sample["prompt_ids"]) for sample in samples], "left"),
-        "completion_ids": padded([sample["response_ids"] for sample in samples]),
-        "completion_mask": padded([[1] * len(sample["response_ids"]) for sample in samples]),
-        "advantages": torch.tensor([sample["advantage"] for sample in samples]),
-        "old_per_token_logps": logprobs_under(policy),
-        "ref_per_token_logps": logprobs_under(reference),
-    }
-
-
-def response_logprobs(model, sample):
-    """Of the sampled tokens, and of every word."""
-    response = sample["response_ids"]
-    every = all_logprobs(model, sample["prompt_ids"] + response, TEMPERATURE)[-len(response) :]
-    return every.gather(1, torch.tensor(response)[:, None])[:, 0], every
-
-
-def gradient_norm(model):
-    return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad]).norm().item()
+from oracles import (
+    gradient_norm,
+    make_trl_trainer,
+    response_logprobs,
+    trl_inputs,
+    with_adapter,
+)
 
 
 def expected_advantages(samples, normalise=True):
@@ -91,10 +40,8 @@ def expected_advantages(samples, normalise=True):
 
 
 @pytest.fixture
-def options(grpo_options, own_model):
-    """With many stop tokens, so that answers differ in length."""
-    transformers.GenerationConfig(eos_token_id=list(range(30))).save_pretrained(own_model)
-    return grpo_options | OPTIMIZER | {"model": own_model, "rollout_temperature": TEMPERATURE}
+def options(exact_options):
+    return exact_options
 
 
 @pytest.mark.parametrize(
@@ -123,11 +70,7 @@ def test_the_update_is_trls(options, ours, theirs, tmp_path):
     base, run = options["model"], options["output_dir"]
     policy, reference = load_model(base), load_model(base)
     if "train_type" in ours:
-        torch.manual_seed(0)
-        policy = peft.get_peft_model(
-            policy, peft.LoraConfig(lora_alpha=16, target_modules="all-linear", init_lora_weights=False)
-        )
-        policy.save_pretrained(tmp_path / "adapter")
+        policy = with_adapter(policy, tmp_path / "adapter")
         options["adapter"] = tmp_path / "adapter"
     onefold.grpo(**options, **ours, eps_clip=0.1, eps_clip_high=0.15)
 

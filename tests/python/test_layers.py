@@ -17,7 +17,7 @@ LAYERS = [
     "host",
     "checks cli",
     "run sampling",
-    "rl serve",
+    "rl preference serve",
     "commands",
     "bindings",
 ]

@@ -18,6 +18,7 @@ from jobs_on_devices import (
     assert_nothing_fell_back,
     assert_same_gradients,
     check_episodes,
+    check_further_objectives,
     check_offload_is_pinned_and_overlapped,
     check_quickstart_grpo,
     check_twin_by_default,
@@ -151,6 +152,10 @@ def test_calls_are_split_at_the_ops_limits(npu, tmp_path):
 
 def test_offload_is_pinned_and_overlapped(npu, model, tmp_path):
     check_offload_is_pinned_and_overlapped(npu, model, tmp_path)
+
+
+def test_further_objectives_give_the_cpus_gradients(npu, grpo_options, model_of):
+    check_further_objectives(npu, grpo_options, model_of(MOE), allows=FP32)
 
 
 def test_episodes_of_a_hybrid_give_the_cpus_samples(npu, model_of, tmp_path):

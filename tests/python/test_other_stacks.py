@@ -84,8 +84,8 @@ def run(command_line):
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
 def test_each_recipe_fits_the_devices_that_it_names(recipe):
-    count, gigabytes = re.match(r"# (\d+) devices of (\d+) GB", recipe.read_text()).groups()
-    job = "grpo" if "grpo" in recipe.name else "sft"
+    count, gigabytes = re.match(r"# (\d+) devices? of (\d+) GB", recipe.read_text()).groups()
+    job = recipe.name.removeprefix("lora-").split("-")[0]
     for device, resource in (("npu", "NPU"), ("cuda", "GPU")):
         plan = onefold.plan(job, config=recipe, device=device, device_memory=f"{gigabytes}GB")
         assert plan["fits"]

@@ -8,6 +8,7 @@ from helpers import (
     assert_same_samples,
     assert_same_training,
     assert_scores_match,
+    layout,
     load_model,
     make_model,
     ragged_rows,
@@ -20,16 +21,6 @@ ROWS = ragged_rows([60, 141, 60, 4, 2])
 # A large epsilon, or Adam would turn the rounding noise in a near-zero gradient into a whole step.
 OPTIMIZER = {"lr": 3e-3, "min_lr": 1e-3, "adam_eps": 1e-4, "lr_decay_style": "cosine"}
 SFT = OPTIMIZER | {"global_batch_size": 4, "train_iters": 4, "shuffle": False}
-
-
-def layout(ranks, tensor=1, pipeline=1, expert=1):
-    return {
-        "nproc_per_node": ranks,
-        "tensor_model_parallel_size": tensor,
-        "pipeline_model_parallel_size": pipeline,
-        "expert_model_parallel_size": expert,
-        "sequence_parallel": tensor > 1,
-    }
 
 
 @pytest.fixture

@@ -13,6 +13,11 @@ def test_each_stage_of_the_offline_recipe_adds_accuracy_also_asynchronously(seed
     assert after_sft > before + 0.4
     assert after_grpo > after_sft + 0.15
 
+    after_dpo, student, pairs_won = quickstart.run_other_methods(tmp_path, seed).values()
+    assert after_dpo > after_sft + 0.15
+    assert student > after_grpo - 0.1
+    assert pairs_won > 0.9
+
     shutil.rmtree(tmp_path / "grpo")
     after_async = quickstart.run_tiny(tmp_path, seed, fully_async=True, nproc_per_node=2, max_staleness=2)[-1]
     assert max(step["rollout/staleness_max"] for step in metrics_of(tmp_path / "grpo")) > 0

@@ -138,7 +138,7 @@ def test_each_spelling_trains_what_the_plain_one_does(model):
 def test_what_cannot_be_honoured_is_refused_by_name(model):
     for row, name in REFUSED:
         with pytest.raises(onefold.RefusedError, match=f"line 1: .*{name}"):
-            onefold.inspect(model=model, dataset=[row])
+            onefold.inspect(model=model, dataset=[row], pairs=False)
 
 
 @pytest.mark.skipif(not CASES.exists(), reason="the cases are not here")
@@ -148,7 +148,7 @@ def test_the_listed_cases(model):
         right = case["right"]
         if "refused" in right:
             with pytest.raises(onefold.RefusedError, match=right["refused"]):
-                onefold.inspect(model=model, dataset=[case["row"]])
+                onefold.inspect(model=model, dataset=[case["row"]], pairs=False)
             continue
         (row,) = onefold.inspect(model=model, dataset=[case["row"]])
         text, trained = (tokenizer.decode([i for i in row[key] if i >= 0]) for key in ("input_ids", "labels"))

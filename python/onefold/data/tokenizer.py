@@ -84,8 +84,17 @@ class Tokenizer:
         added = self._tokenizer.get_added_tokens_decoder()
         return {token.content: index for index, token in added.items() if token.special}
 
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab())
+
     def end_token(self) -> int | None:
-        index: int | None = self._tokenizer.token_to_id(self._named_tokens.get("eos_token", ""))
+        return self._id_of("eos_token")
+
+    def padding_token(self) -> int | None:
+        return self._id_of("pad_token")
+
+    def _id_of(self, role: str) -> int | None:
+        index: int | None = self._tokenizer.token_to_id(self._named_tokens.get(role, ""))
         return index
 
     def fingerprint(self) -> str:

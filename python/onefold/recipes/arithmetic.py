@@ -38,6 +38,11 @@ TRICKY_STORIES = [
 ]
 
 
+def _answer(a: int, operator: str, b: int) -> str:
+    result = {"+": a + b, "-": a - b, "*": a * b}[operator]
+    return f"{a} {operator} {b}\nAnswer: {result}"
+
+
 def problems(story: Story, largest: int, rng: random.Random) -> Iterator[dict[str, str]]:
     """Every telling of the story, once, in random order."""
     numbers = {
@@ -47,8 +52,7 @@ def problems(story: Story, largest: int, rng: random.Random) -> Iterator[dict[st
         for b, a in itertools.combinations(range(2, largest + 1), 2)
     }
     for question, (a, b) in rng.sample(list(numbers.items()), len(numbers)):
-        result = {"+": a + b, "-": a - b, "*": a * b}[story.operator]
-        yield {"question": question, "answer": f"{a} {story.operator} {b}\nAnswer: {result}"}
+        yield {"question": question, "answer": _answer(a, story.operator, b)}
 
 
 def write_data(
@@ -65,6 +69,19 @@ def write_data(
     ]:
         rows = [next(sources[story]) for story in itertools.islice(itertools.cycle(stories), count)]
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def write_pairs(folder: Path, seed: int) -> None:
+    """Writes pairs.jsonl from grpo.jsonl. The rejected answer works out the sum with another operator."""
+    rng = random.Random(seed)
+    lines = []
+    for row in map(json.loads, (folder / "grpo.jsonl").read_text().splitlines()):
+        a, operator, b = row["answer"].split()[:3]
+        wrong = _answer(int(a), rng.choice([other for other in "+-*" if other != operator]), int(b))
+        lines.append(
+            json.dumps({"prompt": row["question"], "chosen": row["answer"], "rejected": wrong}) + "\n"
+        )
+    (folder / "pairs.jsonl").write_text("".join(lines))
 
 
 def write_tokenizer(folder: Path, largest: int) -> int:

@@ -13,10 +13,22 @@ import jinja2
 from onefold.errors import printable
 
 _LONGEST_TEXT = 4000
+_DETAILS_OF_PAIRS = {"eval/reward_chosen", "eval/reward_rejected", "eval/reward_margin", "eval/chosen_nll"}
 # Each plot's title, and its metrics with their labels.
 _PLOTS = [
     ("Reward", {"rollout/raw_reward": "reward", "rollout/unfiltered_reward": "before filtering"}),
     ("Loss", {"train/loss": "training"}),
+    ("KL from the teacher", {"train/teacher_kl": "per token"}),
+    ("Pairs that the chosen answer wins", {"train/reward_accuracy": "share"}),
+    (
+        "Rewards of a pair",
+        {
+            "train/reward_chosen": "chosen",
+            "train/reward_rejected": "rejected",
+            "train/reward_margin": "margin",
+        },
+    ),
+    ("Loss per token of the chosen answers", {"train/chosen_nll": "mean"}),
     ("Evaluation", {}),
     ("Response length, tokens", {"rollout/response_len": "mean"}),
     (
@@ -27,6 +39,7 @@ _PLOTS = [
             "rollout/limit_ratio": "at a limit",
             "rollout/no_answer_ratio": "no answer found",
             "rollout/zero_std_ratio": "groups with equal rewards",
+            "train/masked_ratio": "tokens masked as off-policy",
         },
     ),
     (
@@ -60,7 +73,7 @@ def render(summary: dict[str, Any]) -> str:
     page = pages.from_string(
         Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
     ).render(
-        job="GRPO" if "prompt_data" in options else "SFT",
+        job=_job_of(options),
         options=without_secrets(options),
         plots=_plots(summary["series"]),
         figures=_figures(summary["last"]),
@@ -69,6 +82,17 @@ def render(summary: dict[str, Any]) -> str:
         **summary,
     )
     return printable(page)
+
+
+def _job_of(options: dict[str, Any]) -> str:
+    """By an option that only its command has."""
+    jobs = {
+        "advantage_estimator": "GRPO",
+        "teacher_model": "Distillation",
+        "simpo_gamma": "DPO",
+        "center_rewards_coefficient": "Reward model",
+    }
+    return next((job for option, job in jobs.items() if option in options), "SFT")
 
 
 def _plots(series: dict[str, Any]) -> list[tuple[str, str]]:
@@ -98,6 +122,7 @@ def _plots(series: dict[str, Any]) -> list[tuple[str, str]]:
 def _evaluations(metrics: dict[str, Any]) -> list[str]:
     """With one reward, its own figures repeat the sum's."""
     names = [name for name in metrics if name.startswith("eval/") and not name.endswith("/scored_ratio")]
+    names = [name for name in names if name not in _DETAILS_OF_PAIRS]
     rewards = {name.partition("/reward/")[2].partition("/")[0] for name in names} - {""}
     return [name for name in names if len(rewards) > 1 or "/reward/" not in name]
 
@@ -105,7 +130,12 @@ def _evaluations(metrics: dict[str, Any]) -> list[str]:
 def _figures(last: dict[str, Any]) -> list[tuple[str, str]]:
     headline = ("rollout/raw_reward", "reward") if "rollout/raw_reward" in last else ("train/loss", "loss")
     figures = []
-    for name, label in [headline, *((name, name) for name in _evaluations(last) if "pass@" not in name)]:
+    others = [("train/teacher_kl", "KL from the teacher"), ("train/reward_accuracy", "pairs won")]
+    for name, label in [
+        headline,
+        *others,
+        *((name, name) for name in _evaluations(last) if "pass@" not in name),
+    ]:
         share = last.get("rollout/scored_ratio" if name == "rollout/raw_reward" else f"{name}/scored_ratio")
         if last.get(name) is not None:
             figures.append(

@@ -3,6 +3,18 @@
 #include "model/layout_rules.h"
 
 namespace onefold {
+namespace {
+
+void add_frozen(Workload& workload, const char* role, const ModelSource& source, ModelSpec spec) {
+  try {
+    check_frozen_layout(spec, workload.layout);
+  } catch (const Refusal& error) {
+    refuse("{} is sharded as the trainer is, and for it {}", source.options().option, error.what());
+  }
+  workload.frozen.push_back({role, std::move(spec)});
+}
+
+}  // namespace
 
 void GrpoOptions::declare(Parser& parser) {
   declare_model(parser, training.model);
@@ -14,41 +26,33 @@ void GrpoOptions::declare(Parser& parser) {
       .at_least(1)
       .fixed_for_a_run();
   add("shuffle", shuffle, "Shuffle the prompts in every epoch").alias("rollout-shuffle").fixed_for_a_run();
-  add("dynamic-sampling", dynamic_sampling, "Replace groups whose rewards are all equal");
-  add("dynamic-sampling-tries", dynamic_tries,
-      "Maximum batches of prompts that dynamic sampling draws per round")
-      .at_least(1);
+  if (!loss.distills) {
+    add("dynamic-sampling", dynamic_sampling, "Replace groups whose rewards are all equal");
+    add("dynamic-sampling-tries", dynamic_tries,
+        "Maximum batches of prompts that dynamic sampling draws per round")
+        .at_least(1);
+  }
   add("save-rollouts", save_rollouts, "Save every sample, instead of a few groups per round");
-  reward.declare(parser);
-  add = parser.section("Rewards");
-  add("overlong-penalty", overlong_penalty,
-      "Penalty for an answer that reaches the length limit; 1 if you give no value")
-      .when_bare("1")
-      .at_least(0);
-  add("overlong-buffer", overlong_buffer,
-      "The penalty starts this many tokens before the limit (default: a fifth of the limit)")
-      .at_least(1);
   add("mask-truncated", mask_truncated, "Do not train on answers that were cut off");
-  add = parser.section("Loss");
-  add("advantage-estimator", estimator, "grpo uses one probability ratio per token, and gspo one per answer")
-      .one_of({"grpo", "gspo"});
-  add("eps-clip", loss.clip_low, "Clip the probability ratio from below, at 1 minus this value").within(0, 1);
-  add("eps-clip-high", loss.clip_high, "Clip the probability ratio from above, at 1 plus this value")
-      .at_least(0);
-  add("kl-loss-coef", loss.kl_coefficient,
-      "Weight of the KL divergence from the starting model; with LoRA, from the base model")
-      .at_least(0);
-  add("kl-loss-type", kl_type, "Estimator of the KL divergence").one_of({"k1", "k2", "k3", "low_var_kl"});
-  add("entropy-coef", loss.entropy_coefficient, "The weight of the entropy bonus");
-  add("use-tis", loss.importance_weights,
-      "Correct for the gap between sampler and trainer, by truncated importance sampling");
-  add("tis-clip", loss.importance_clip, "Maximum importance weight of that correction").above(0);
-  add("calculate-per-token-loss", loss.per_token_loss,
-      "Give every token the same weight, instead of every answer");
-  add("disable-grpo-std-normalization", no_std_normalization,
-      "Do not divide advantages by the group's standard deviation");
   add("use-rollout-routing-replay", replays_routes,
       "Train each token with the experts that the sampler chose for it");
+  add("offload-frozen-models", offloads_frozen,
+      "Keep a reference, teacher or reward model in host memory between uses (default: if memory is short)");
+  reward.declare(parser);
+  reward.declare_model(parser);
+  if (loss.distills) {
+    loss.declare_distillation(parser);
+  } else {
+    add = parser.section("Rewards");
+    add("overlong-penalty", overlong_penalty,
+        "Penalty for an answer that reaches the length limit; 1 if you give no value")
+        .when_bare("1")
+        .at_least(0);
+    add("overlong-buffer", overlong_buffer,
+        "The penalty starts this many tokens before the limit (default: a fifth of the limit)")
+        .at_least(1);
+    loss.declare_policy_loss(parser);
+  }
   async.declare(parser);
   add = parser.section("Evaluation (options that you leave out have their training values)");
   add("eval-prompt-data", evaluation.prompt_data, "Held-out prompts: [NAME] PATH, for each set").per_host();
@@ -62,7 +66,8 @@ void GrpoOptions::declare(Parser& parser) {
 }
 
 void GrpoOptions::check() const {
-  if (rollout.answers < 2)
+  loss.check();
+  if (rollout.answers < 2 && loss.compares_answers() && !(loss.has_teacher() && reward.is_empty()))
     refuse("--n-samples-per-prompt 1 leaves nothing to compare an answer with; use 2 or more");
   if (rollout.temperature == 0)
     refuse("--rollout-temperature 0 makes a prompt's answers all alike; use a value above 0");
@@ -82,8 +87,20 @@ void GrpoOptions::check() const {
     warn("--eval-interval has no effect without --eval-prompt-data");
 }
 
-JobRequest GrpoOptions::request(const CommandLine& line, const ModelSource& source,
-                                const Ranks& ranks) const {
+RlSources GrpoOptions::open_models(Files& files, bool with_weights) const {
+  const auto frozen = [&](const char* option, const std::string& name,
+                          Head head) -> std::optional<ModelSource> {
+    if (name.empty()) return std::nullopt;
+    return ModelSource({.model = name, .hub = training.model.hub, .head = head, .option = option}, files,
+                       with_weights);
+  };
+  return {{training.model, files, with_weights},
+          frozen("--teacher-model", loss.teacher, Head::kLogits),
+          frozen("--reward-model", reward.model, Head::kScore)};
+}
+
+JobRequest GrpoOptions::request(const CommandLine& line, const RlSources& sources, const Ranks& ranks) const {
+  const ModelSource& source = sources.policy;
   const ModelSpec& spec = source.spec();
   if (line.foreign.batch_size(1, line.is_swift_sft)) {
     refuse(
@@ -94,13 +111,20 @@ JobRequest GrpoOptions::request(const CommandLine& line, const ModelSource& sour
     warn("--use-rollout-routing-replay has no effect: the model has no experts");
   if (async.enabled && async.chunks > 1 && !streams(spec)) {
     warn(
-        "--num-iters-per-train-update has no effect: --dynamic-sampling and --moe-aux-loss-coeff need a "
-        "whole round");
+        "--num-iters-per-train-update has no effect: --dynamic-sampling, --moe-aux-loss-coeff and advantages "
+        "that depend on other groups or on the KL need a whole round");
   }
   JobRequest request = training.request(line, source, ranks);
   Workload& workload = request.workload;
   // With LoRA the reference is the same weights without the adapter.
-  workload.copies_reference = loss.kl_coefficient != 0 && !workload.lora;
+  if (algorithm().needs_reference() && !workload.lora) add_frozen(workload, "reference", source, spec);
+  if (const auto& teacher = sources.teacher) {
+    add_frozen(workload, "teacher", *teacher, teacher_spec(teacher->spec(), spec, loss.distills));
+    if (loss.distills) workload.teacher_hidden = teacher->spec().hidden;
+  }
+  if (const auto& judge = sources.reward_model) add_frozen(workload, "reward model", *judge, judge->spec());
+  workload.offloads_frozen = offloads_frozen == true;
+  workload.may_offload_frozen = !offloads_frozen;
   workload.longest_answer = rollout.max_response_length;
   // An environment may give each episode a prompt of its own.
   workload.answers_per_prompt = rollout.episodes.makes_prompts() ? 1 : rollout.answers;
@@ -120,6 +144,8 @@ JobRequest GrpoOptions::request(const CommandLine& line, const ModelSource& sour
 Json GrpoOptions::chosen(const JobRequest& request, const ModelSource& source) const {
   Json values = training.chosen(request, source);
   values["global_batch_size"] = samples_per_step();
+  values["calculate_per_token_loss"] = loss.averages_tokens();
+  values["kl_loss_type"] = loss.kl_type_in_use();
   values["use_rollout_routing_replay"] = replays_routes && source.spec().experts.count > 0;
   return values;
 }
@@ -140,7 +166,9 @@ DataFacts GrpoOptions::facts(const ModelSpec& spec, int64_t longest_prompt, int6
 RlConfig GrpoOptions::loop_config(const ModelSpec& spec, const std::set<TokenId>& stop_tokens,
                                   int64_t prompts, const Layout& trainer) const {
   const int64_t steps_per_round = samples_per_round() / samples_per_step();
-  const bool has_other_terms = loss.kl_coefficient != 0 || loss.entropy_coefficient != 0 ||
+  const Algorithm chosen = algorithm();
+  const bool has_other_terms = chosen.loss.kl_coefficient != 0 || chosen.loss.entropy_coefficient != 0 ||
+                               chosen.by_token || loss.has_teacher() ||
                                training.optimizer.balancing_for(spec) != 0;
   RlConfig config{
       .collection = {.rollout = rollout.config(spec, stop_tokens),
@@ -158,21 +186,13 @@ RlConfig GrpoOptions::loop_config(const ModelSpec& spec, const std::set<TokenId>
                      .rounds_ahead = rounds_ahead(),
                      .last_round = rounds.value_or(ceil_div(prompts, rollout.batch_size))},
       .round = {samples_per_step(), mask_truncated, /*advantage_only=*/!has_other_terms},
-      .loss = loss,
+      .algorithm = chosen,
       .steps_per_round = steps_per_round,
-      .divides_by_deviation = !no_std_normalization,
       .streams = streams(spec),
       .saves_all_rollouts = save_rollouts};
   if (config.collection.chunks < std::min(async.chunks.value_or(0), rollout.batch_size) && streams(spec))
     note("chunks   {} per round, so that each has a sample for every replica", config.collection.chunks);
   config.collection.rollout.sampling.records_routes = replays_routes && spec.experts.count > 0;
-  const std::map<std::string, KlEstimator> estimators{{"k1", KlEstimator::kK1},
-                                                      {"k2", KlEstimator::kK2},
-                                                      {"k3", KlEstimator::kK3},
-                                                      {"low_var_kl", KlEstimator::kLowVariance}};
-  config.loss.kl_estimator = estimators.at(kl_type);
-  config.loss.sequence_ratio = estimator == "gspo";
-  config.loss.temperature = rollout.temperature;
   return config;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "commands/options/algorithm_options.h"
 #include "commands/options/async_options.h"
 #include "commands/options/rollout_options.h"
 #include "commands/options/training_options.h"
@@ -7,11 +8,19 @@
 
 namespace onefold {
 
+// The models of a job that samples.
+struct RlSources {
+  ModelSource policy;
+  std::optional<ModelSource> teacher;
+  std::optional<ModelSource> reward_model;
+};
+
 struct GrpoOptions {
   void declare(Parser& parser);
   // Refuses options that contradict each other.
   void check() const;
-  JobRequest request(const CommandLine& line, const ModelSource& source, const Ranks& ranks) const;
+  RlSources open_models(Files& files, bool with_weights) const;
+  JobRequest request(const CommandLine& line, const RlSources& sources, const Ranks& ranks) const;
   // As TrainingOptions::chosen.
   Json chosen(const JobRequest& request, const ModelSource& source) const;
   // For prompts of up to these lengths.
@@ -19,10 +28,12 @@ struct GrpoOptions {
   RlConfig loop_config(const ModelSpec& spec, const std::set<TokenId>& stop_tokens, int64_t prompts,
                        const Layout& trainer) const;
 
-  // Whether training starts before the round is whole. The other two need to know all its samples first.
+  // Whether training starts before the round is whole. The others need to know all its samples first.
   bool streams(const ModelSpec& spec) const {
-    return async.enabled && !dynamic_sampling && training.optimizer.balancing_for(spec) == 0;
+    return async.enabled && !dynamic_sampling && training.optimizer.balancing_for(spec) == 0 &&
+           !algorithm().needs_whole_round();
   }
+  Algorithm algorithm() const { return loss.algorithm(rollout.temperature, rollout.max_response_length); }
   int64_t chunks(const ModelSpec& spec) const { return streams(spec) ? async.chunks.value_or(4) : 1; }
   int64_t rounds_ahead() const { return async.enabled ? async.max_staleness : 0; }
   int64_t samples_per_round() const { return rollout.batch_size * rollout.answers; }
@@ -36,20 +47,26 @@ struct GrpoOptions {
   AsyncOptions async;
   RewardOptions reward;
   EvaluationOptions evaluation;
-  PolicyLossConfig loss;
+  AlgorithmOptions loss;
+  std::optional<bool> offloads_frozen;
   std::optional<int64_t> rounds;
   std::optional<int64_t> batch_size;
   bool shuffle = true;
   bool save_rollouts = false;
-  std::string estimator = "grpo";
-  std::string kl_type = "low_var_kl";
-  bool no_std_normalization = false;
   bool dynamic_sampling = false;
   int64_t dynamic_tries = 8;
   double overlong_penalty = 0;
   std::optional<int64_t> overlong_buffer;
   bool mask_truncated = false;
   bool replays_routes = false;
+};
+
+struct DistillOptions : GrpoOptions {
+  DistillOptions() {
+    loss.distills = true;
+    training.output.folder = "runs/distill";
+    rollout.episodes.rules.needs_own_reward = false;
+  }
 };
 
 }  // namespace onefold

@@ -53,6 +53,14 @@ void RewardOptions::declare(Parser& parser) {
   add("reward-workers", workers, "Maximum worker processes per reward function").at_least(1);
 }
 
+void RewardOptions::declare_model(Parser& parser) {
+  parser
+      .section("Rewards")(
+          "reward-model", model,
+          "A sequence classifier, whose score is one more reward, and the last to have a weight")
+      .names_a_path();
+}
+
 bool RewardOptions::has_builtin() const { return std::ranges::count(types, kRemote) < std::ssize(types); }
 
 Rewards RewardOptions::build(const CommandLine& line, Files& files) const {
@@ -62,9 +70,10 @@ Rewards RewardOptions::build(const CommandLine& line, Files& files) const {
   if (!remote && !url.empty() && custom.empty()) refuse("--rm-url is for remote_rm; add --rm-type remote_rm");
   if (remote) check_url(url);
   std::ranges::transform(custom, std::back_inserter(sources), with_named_function);
-  if (!weights.empty() && weights.size() != sources.size()) {
+  const int64_t count = std::ssize(sources) + (model.empty() ? 0 : 1);
+  if (!weights.empty() && std::ssize(weights) != count) {
     refuse("--reward-weights has {} for {}; give one for each", counted(std::ssize(weights), "weight"),
-           counted(std::ssize(sources), "reward"));
+           counted(count, "reward"));
   }
   Json values = line.values;
   values["rm_url"] = url;

@@ -20,11 +20,15 @@ void SftOptions::declare(Parser& parser) {
       formatted("Maximum tokens per row; longer rows are dropped and counted (default: {})",
                 kDefaultMaxLength))
       .at_least(2);
-  add("split-turns", data.split_turns,
-      "Make one sample per assistant turn, so that every turn keeps its reasoning");
-  add("packing", data.packing, "Pack several rows into one sample, up to --max-length").fixed_for_a_run();
+  if (!has_pairs) {
+    add("split-turns", data.split_turns,
+        "Make one sample per assistant turn, so that every turn keeps its reasoning");
+    add("packing", data.packing, "Pack several rows into one sample, up to --max-length").fixed_for_a_run();
+  }
   add("shuffle", shuffle, "Shuffle the rows in every epoch").fixed_for_a_run();
-  add("global-batch-size", batch_size, "Samples per optimizer step").at_least(1).fixed_for_a_run();
+  add("global-batch-size", batch_size, has_pairs ? "Pairs per optimizer step" : "Samples per optimizer step")
+      .at_least(1)
+      .fixed_for_a_run();
   add("num-train-epochs", epochs, "Number of epochs").above(0).at_most(1e9);
   add("train-iters", steps, "Number of optimizer steps, instead of --num-train-epochs").at_least(1);
   training.declare_rest(parser);
@@ -40,6 +44,28 @@ int64_t SftOptions::samples_per_step(const CommandLine& line, const Layout& layo
   note("batch    {} per step, from the size per rank, the ranks and the accumulation",
        counted(*theirs, "sample"));
   return *theirs;
+}
+
+Json SftOptions::chosen(const JobRequest& request, const ModelSource& source,
+                        int64_t samples_per_step) const {
+  Json values = training.chosen(request, source);
+  values.update(
+      {{"global_batch_size", samples_per_step}, {"max_length", data.max_length.value_or(kDefaultMaxLength)}});
+  return values;
+}
+
+RunConfig SftOptions::run_config(const Workload& workload, int64_t steps_per_epoch, std::string fingerprint,
+                                 bool validates) const {
+  if (steps && epochs != 1) warn("--num-train-epochs has no effect, since --train-iters is set");
+  if (training.output.eval_interval && !validates)
+    warn("--eval-interval has no effect without --val-dataset or --split-dataset-ratio");
+  const int64_t total = steps.value_or(std::max<int64_t>(1, share_rounded_up(epochs, steps_per_epoch)));
+  RunConfig config{.optimization = training.optimizer.config(workload, total),
+                   .data_fingerprint = std::move(fingerprint),
+                   .headline_metric = "train/loss",
+                   .comparable_metrics = {"train/loss"}};
+  if (validates) config.comparable_metrics.emplace_back("eval/loss");
+  return config;
 }
 
 }  // namespace onefold

@@ -9,11 +9,17 @@ struct SftOptions {
   void declare(Parser& parser);
   // Other stacks give the batch per rank.
   int64_t samples_per_step(const CommandLine& line, const Layout& layout) const;
+  // What a run makes of the options that were left open, for the saved config.
+  Json chosen(const JobRequest& request, const ModelSource& source, int64_t samples_per_step) const;
+  // `fingerprint` is the data's.
+  RunConfig run_config(const Workload& workload, int64_t steps_per_epoch, std::string fingerprint,
+                       bool validates) const;
 
   TrainingOptions training{.lora = {.dropout = 0.05},
                            .optimizer = {.full_lr = 1e-5, .decay = "cosine", .adamw = {.beta2 = 0.95}},
                            .output = {.folder = "runs/sft"}};
-  SftDataOptions data;
+  DatasetOptions data;
+  bool has_pairs = false;
   bool shuffle = true;
   int64_t batch_size = 16;
   double epochs = 1;

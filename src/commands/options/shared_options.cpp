@@ -101,8 +101,8 @@ void declare_device(Parser& parser, DeviceOptions& options) {
   add("ray-address", options.ray_address,
       "Place the ranks on this Ray cluster: HOST:PORT, auto, or local to start one");
   if (!parser.has("fully-async")) {
-    add("fully-async", options.fully_async, "For grpo only")
-        .only_default("only grpo both samples and trains, so leave the option out");
+    add("fully-async", options.fully_async, "For grpo and distill only")
+        .only_default("only grpo and distill both sample and train, so leave the option out");
   }
 
   add = parser.section("Layout (it does not change the result; the other ranks are data parallel)");

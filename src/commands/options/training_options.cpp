@@ -24,7 +24,7 @@ void declare_output(Parser& parser, OutputOptions& options) {
       "Number of checkpoints to keep; older ones are deleted")
       .at_least(1);
   add("keep-best", options.keep_best,
-      "Also keep the checkpoint that is best by this metric: lowest for a loss, else highest");
+      "Also keep the checkpoint that is best by this metric: lowest for a loss or a KL, else highest");
   add("no-save-optim", options.no_save_optimizer,
       "Leave the optimizer's state out of checkpoints; a resumed run then restarts it");
   add("eval-interval", options.eval_interval, "Steps between evaluations (default: after the last step only)")

@@ -38,7 +38,7 @@ struct OptimizerOptions {
   double balancing_coefficient = 0;
 };
 
-// What `sft` and `grpo` have in common.
+// What the training commands have in common.
 struct TrainingOptions {
   // All but `model`, which each command declares first.
   void declare_rest(Parser& parser);

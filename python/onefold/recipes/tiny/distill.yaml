@@ -1,0 +1,8 @@
+num-rollout: 200
+rollout-batch-size: 40
+n-samples-per-prompt: 1
+rollout-max-response-len: 10
+lr: 3.0e-3
+lr-decay-style: linear
+# A student from random weights has much to cover, which the reverse KL alone does slowly.
+beta: 0.5

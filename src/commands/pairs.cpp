@@ -1,0 +1,79 @@
+#include "commands/commands.h"
+#include "commands/options/pair_options.h"
+#include "preference/pair_loop.h"
+#include "run/rank.h"
+
+namespace onefold {
+namespace {
+
+// The most tokens in both sides of a pair.
+int64_t longest_pair(const Splits<Pair>& data, const ModelSpec& spec) {
+  const int64_t unit = token_unit(spec);
+  int64_t longest = 0;
+  int64_t longest_side = 0;
+  int64_t lost_reasoning = 0;
+  data.training.each([&](const Pair& pair) {
+    longest = std::max(longest, (ceil_div(pair.chosen.length(), unit) * unit) + pair.rejected.length());
+    longest_side = std::max(longest_side, pair.length());
+    lost_reasoning += pair.chosen.lost_reasoning || pair.rejected.lost_reasoning ? 1 : 0;
+  });
+  warn_if_beyond_context(longest_side, spec.max_positions);
+  if (lost_reasoning > 0)
+    warn("in {} the chat template leaves out an answer's reasoning", counted(lost_reasoning, "pair"));
+  note("data     {}{}", counted(data.training.size(), "pair"),
+       data.validation ? formatted("; {} for validation", data.validation->size()) : "");
+  return longest;
+}
+
+void train_on_pairs(const PairOptions& options, const CommandLine& line, Host& host) {
+  const TrainingOptions& training = options.training;
+  RunFolder folder(training.output, host);
+  ModelSource source(training.model, host.files);
+  const Ranks ranks = Ranks::count(training.device, host.cluster);
+  const JobRequest request = training.request(line, source, ranks);
+  const int64_t batch_size = options.samples_per_step(line, request.workload.layout);
+  check_fits(request, ranks);
+  if (hand_over_to_launcher(ranks, source.spec(), line, host.cluster)) return;
+
+  const PairLoss loss = options.loss();
+  const Rank rank(ranks, source,
+                  line.with(options.chosen(request, source, batch_size)).with({{"beta", loss.beta}}), host);
+  folder.check_shared(rank.world());
+  folder.open(rank.world());
+  const Encoder encoder =
+      source.make_encoder(training.text, options.data.max_length.value_or(kDefaultMaxLength));
+  const DataLoader loader(source, training.text, encoder, host.files, rank.world());
+  const PairRules rules{source.spec().is_reward_model, source.pretrained().padding_token()};
+  const Splits<Pair> data(
+      options.data, training.model.seed,
+      [&](const std::vector<std::string>& specs, RowUse use) { return loader.pairs(specs, use, rules); });
+
+  const int64_t pairs = data.training.size();
+  const JobPlan plan = plan_job(with_saved_sizes(request, folder, rank.line()), rank.device(),
+                                {longest_pair(data, source.spec()), std::min(batch_size, pairs)});
+  RunConfig config = options.run_config(plan.workload(), ceil_div(pairs, batch_size),
+                                        fingerprint(data.training), data.validation.has_value());
+  config.stop_tokens = encoder.stop_tokens();
+  if (data.validation) config.comparable_metrics.emplace_back("eval/reward_accuracy");
+  const int64_t steps = config.total_steps();
+  TrainingRun run(plan, std::move(config), rank.line(), folder, source, host);
+  PairLoop loop(run, data, {loss, {pairs, options.shuffle, training.model.seed}, batch_size, steps});
+  loop.score_reference(source, host.console);
+  run.train(loop);
+}
+
+}  // namespace
+
+void run_dpo(const Arguments& arguments, Host& host) {
+  const auto [options, line] = parse<DpoOptions>(
+      {"dpo", "--model runs/sft/final --dataset pairs.jsonl --output-dir runs/dpo"}, arguments, host.files);
+  train_on_pairs(options, line, host);
+}
+
+void run_rm(const Arguments& arguments, Host& host) {
+  const auto [options, line] = parse<RmOptions>(
+      {"rm", "--model runs/sft/final --dataset pairs.jsonl --output-dir runs/rm"}, arguments, host.files);
+  train_on_pairs(options, line, host);
+}
+
+}  // namespace onefold

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "model/decoder.h"
+
+namespace onefold {
+
+// A frozen model on the trainer's ranks, sharded as the trainer is: the reference of a KL term or of DPO, a
+// teacher, or a reward model.
+class Reference {
+ public:
+  // On the device for as long as this lives.
+  struct Loaded {
+    std::shared_ptr<const Decoder> model;
+    ForwardOptions options;
+  };
+
+  // With weights of its own. If it `offloads`, they are in host memory between uses.
+  Reference(ModelSpec spec, const WeightSource& weights, const Mesh& mesh, bool offloads);
+  // Takes no memory. With LoRA, the base without its adapter is frozen; any model is until its first step.
+  Reference(const Decoder& trained, bool with_adapter);
+
+  const ModelSpec& spec() const { return spec_; }
+  const Mesh& mesh() const { return mesh_; }
+  Loaded load() const;
+
+ private:
+  std::shared_ptr<Decoder> allocate() const;
+
+  ModelSpec spec_;
+  const Mesh& mesh_;
+  Loaded resident_;
+  std::map<std::string, Tensor> offloaded_;  // this rank's shards
+};
+
+}  // namespace onefold
