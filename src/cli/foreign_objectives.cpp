@@ -28,7 +28,6 @@ constexpr auto kSynonyms = std::to_array<Synonym>({
     {"grpo", "rollout-importance-sampling-threshold", "tis-clip"},
     {"dpo", "cpo-alpha pref-ftx", "rpo-alpha"},
     {"dpo", "pref-beta", "beta"},
-    {"dpo", "pref-loss", "loss-type"},
 });
 
 // Meaningless with one of `values`, and else refused.
@@ -127,7 +126,7 @@ class ObjectiveFlags {
                             "use token_truncate, token_mask, sequence_truncate or sequence_mask");
       const std::vector<std::string> parts = split_words(replaced(lowercased(mode->value()), "_", " "));
       imply("use-tis", "true");
-      imply("tis-level", parts[0]);
+      imply("tis-level", parts[0] == "sequence" ? "mean" : "token");
       imply("tis-mode", parts[1]);
     }
     if (const auto function = take("custom-tis-function-path")) {
@@ -157,6 +156,12 @@ class ObjectiveFlags {
   void combine_preferences(const std::string& kind) {
     if (kind == "simpo" || kind == "orpo") imply("loss-type", kind);
     if (kind == "simpo") imply("rpo-alpha", "1");
+    // LLaMA-Factory's name, and its defaults.
+    if (const auto loss = take("pref-loss")) {
+      imply("loss-type", loss->value());
+      imply("beta", "0.1");
+      imply("simpo-gamma", "0.5");
+    }
     using Names = std::pair<const char*, std::string_view>;
     for (const auto& [name, start] :
          {Names{"ref-model", "model"}, Names{"ref-adapters", "adapter adapters"}}) {

@@ -87,7 +87,10 @@ class GrpoRank {
     Rewards rewards = options_.reward.build(rank_.line(), host_.files);
     add_own_reward(episodes_, rewards);
     if (const auto& judge = sources_.reward_model) rewards.add_reward_model(judge->fingerprint());
-    if (!rewards.empty()) return rewards;
+    if (!rewards.empty()) {
+      options_.check_group_size(/*has_rewards=*/true);
+      return rewards;
+    }
     if (!sources_.teacher) {
       refuse(
           "GRPO needs a reward; give the environment a get_reward(), or pass --rm-type or --custom-rm-path");
@@ -102,8 +105,9 @@ class GrpoRank {
 
   // Of a teacher or a reward model. The prompts' messages hold any --system already.
   Encoder encoder_of(const ModelSource& frozen) const {
-    TextOptions text = options_.training.text;
+    TextOptions text = options_.rollout.episodes.text_options(options_.training.text);
     text.system.clear();
+    text.apply_chat_template |= frozen.spec().is_reward_model;
     return frozen.make_encoder(text);
   }
 

@@ -42,6 +42,11 @@ void train_on_pairs(const PairOptions& options, const CommandLine& line, Host& h
   folder.open(rank.world());
   const Encoder encoder =
       source.make_encoder(training.text, options.data.max_length.value_or(kDefaultMaxLength));
+  if (source.spec().is_reward_model && !training.text.apply_chat_template && encoder.has_tokenizer() &&
+      encoder.tokenizer().has_chat_template())
+    warn(
+        "grpo will read this reward model's conversations through its chat template, which training leaves "
+        "out");
   const DataLoader loader(source, training.text, encoder, host.files, rank.world());
   const PairRules rules{source.spec().is_reward_model, source.pretrained().padding_token()};
   const Splits<Pair> data(

@@ -15,12 +15,27 @@ inline constexpr std::array kLabelKeys{
     "label",   "reward_model.ground_truth", "ground_truth", "answer", "solution", "completion", "output",
     "response"};
 // In a table their cells may hold a list or an object, written as text.
-inline constexpr std::array kNestedKeys{
-    "messages",          "conversations", "history",        "tools",           "chat_template_kwargs",
-    "input_ids",         "labels",        "prompt_ids",     "response_ids",    "reward_model",
-    "extra_info",        "metadata",      "attention_mask", "completion_mask", "assistant_masks",
-    "loss_mask",         "position_ids",  "chosen",         "rejected",        "chosen_messages",
-    "rejected_messages", "chosen_ids",    "rejected_ids"};
+inline constexpr std::array kNestedKeys{"messages",
+                                        "conversations",
+                                        "history",
+                                        "tools",
+                                        "chat_template_kwargs",
+                                        "input_ids",
+                                        "labels",
+                                        "prompt_ids",
+                                        "response_ids",
+                                        "reward_model",
+                                        "extra_info",
+                                        "metadata",
+                                        "attention_mask",
+                                        "completion_mask",
+                                        "assistant_masks",
+                                        "loss_mask",
+                                        "position_ids",
+                                        "chosen_messages",
+                                        "rejected_messages",
+                                        "chosen_ids",
+                                        "rejected_ids"};
 
 // Whatever the letter case, spaces, hyphens and underscores.
 bool is_same_key(std::string_view left, std::string_view right);

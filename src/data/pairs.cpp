@@ -91,7 +91,16 @@ Pair pair_of_texts(const std::string& chosen, const std::string& rejected, const
                    bool needs_prompt) {
   if (chosen == rejected) reject_equal_answers();
   auto common = static_cast<size_t>(std::ranges::mismatch(chosen, rejected).in1 - chosen.begin());
+  if (!needs_prompt) common = 0;
   while (common > 0 && is_continuation_byte(chosen[common])) --common;
+  // One text may end within the other's word, as "1" does in "12".
+  const std::string& longer = chosen.size() > rejected.size() ? chosen : rejected;
+  const auto is_alphanumeric = [&](size_t at) {
+    return std::isalnum(static_cast<unsigned char>(longer[at])) != 0;
+  };
+  if (common == std::min(chosen.size(), rejected.size()) && is_alphanumeric(common)) {
+    while (common > 0 && is_alphanumeric(common - 1)) --common;
+  }
   if (common > 0 && chosen[common - 1] == ' ') --common;
   if (common == 0 && needs_prompt)
     reject_row(R"(the row has no "prompt", and its two texts do not start alike)");

@@ -41,7 +41,7 @@ void measure_policy(Round& round, const Shape& numbers, bool with_full, const De
 // By sample.
 std::vector<double> kl_penalties(const Round& round, double coefficient) {
   std::vector<double> penalties(round.size());
-  for (const int64_t i : round.trained(0, round.size())) {
+  for (const int64_t i : round.rewarded(0, round.size())) {
     const auto sum = [&](const char* name) {
       const std::vector<float>& values = round.experiences()[i].stream(name);
       return std::accumulate(values.begin(), values.end(), 0.0);
@@ -64,9 +64,10 @@ void add_to_round(Round& round, std::vector<AnswerGroup>& groups, bool completes
   if (models.teacher != nullptr) give_teacher_prompts(round.select(added), models.teacher->text(), prompt_of);
   if (algorithm.distillation_beta) return;
 
-  measure_frozen_models(round, added, models, temperature);
+  const Shape measured = algorithm.answer_kl != 0 ? round.rewarded(first, round.size()) : added;
+  measure_frozen_models(round, measured, models, temperature);
   if (algorithm.needs_old_logprobs()) {
-    measure_policy(round, added, /*with_full=*/true, models.policy, temperature);
+    measure_policy(round, measured, /*with_full=*/true, models.policy, temperature);
     // With its own as the old ones, the first step's ratios are exactly 1.
     for (Experience* experience : round.select(round.trained(0, round.samples_per_step())))
       experience->streams.erase(stream::kOldLogprobs);

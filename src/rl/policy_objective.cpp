@@ -68,7 +68,7 @@ bool PolicyObjective::needs_whole_samples() const {
   const auto& mask = config_.off_policy_mask;
   // Until the first update the policy is the old one, so no answer has fallen behind that.
   const bool may_mask = mask && (mask->is_against_sampler || streams_.contains(stream::kOldLogprobs));
-  return config_.sequence_ratio || config_.importance.of_answers || may_mask;
+  return config_.sequence_ratio || config_.importance.level != ImportanceRule::Level::kToken || may_mask;
 }
 
 Tensor PolicyObjective::sum_by_sample(const Tensor& values, const Tensor& samples) const {
@@ -104,12 +104,17 @@ Tensor PolicyObjective::loss(const ops::TokenScores& scores, int64_t first) {
 
   const ImportanceRule& rule = config_.importance;
   const Tensor sampler_gap = old - here(sampler_logprobs_);
-  const Tensor unbounded = bounded_exp(rule.of_answers ? sum_by_sample(sampler_gap, samples) : sampler_gap);
-  const Tensor importance = unbounded.clamp(rule.floor, rule.ceiling);
+  using Level = ImportanceRule::Level;
+  Tensor log_weight = sampler_gap;
+  if (rule.level == Level::kProduct) log_weight = sum_by_sample(sampler_gap, samples);
+  if (rule.level == Level::kMean) log_weight = mean_by_sample(sampler_gap, samples);
+  const Tensor unbounded = bounded_exp(log_weight);
+  const Tensor bounded = unbounded.clamp(rule.floor, rule.ceiling);
+  const Tensor importance = rule.masks && rule.level == Level::kMean ? bounded_exp(sampler_gap) : bounded;
   if (rule.is_used) token_loss = token_loss * importance;
 
   Tensor is_masked = zeros;
-  if (rule.is_used && rule.masks) is_masked = is_masked.masked_fill(importance != unbounded, 1);
+  if (rule.is_used && rule.masks) is_masked = is_masked.masked_fill(bounded != unbounded, 1);
   if (const auto& mask = config_.off_policy_mask) {
     const Tensor fall = (mask->is_against_sampler ? here(sampler_logprobs_) : old) - scores.logprobs.detach();
     is_masked = is_masked.masked_fill(

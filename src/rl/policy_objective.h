@@ -10,11 +10,15 @@ namespace onefold {
 
 // The weight old / sampler, which corrects for the gap between the two.
 struct ImportanceRule {
+  // A token's own, or the product or the geometric mean over its answer. With a mask, that mean only decides
+  // which answers are dropped.
+  enum class Level : uint8_t { kToken, kProduct, kMean };
+
   bool is_used = true;
   double floor = 0;
   double ceiling = 2;
-  bool masks = false;       // a weight outside the bounds is 0, and not the bound
-  bool of_answers = false;  // it is the product over an answer's tokens
+  bool masks = false;  // a weight outside the bounds is 0, and not the bound
+  Level level = Level::kToken;
 };
 
 // Drops an answer with a negative advantage once the policy has moved away from it.

@@ -83,13 +83,19 @@ std::vector<Experience*> Round::select(const Shape& numbers) {
 }
 
 Shape Round::trained(int64_t first_sample, int64_t end) const {
+  Shape numbers = rewarded(first_sample, end);
+  if (rules_.mask_truncated)
+    std::erase_if(numbers, [&](int64_t i) { return experiences_[i].trajectory.truncated(); });
+  return numbers;
+}
+
+Shape Round::rewarded(int64_t first_sample, int64_t end) const {
   Shape numbers;
   const auto start_of = [&](int64_t sample) {
     return sample < size() ? first_branches_[sample] : std::ssize(experiences_);
   };
   for (int64_t i = start_of(first_sample); i < start_of(end) && mesh_.world().leads(); ++i) {
-    const Trajectory& trajectory = experiences_[i].trajectory;
-    if (trajectory.raw_reward && (!rules_.mask_truncated || !trajectory.truncated())) numbers.push_back(i);
+    if (experiences_[i].trajectory.raw_reward) numbers.push_back(i);
   }
   return numbers;
 }

@@ -57,6 +57,8 @@ class Round {
   // that need a pass in a step after the first.
   Shape trained(int64_t first_sample, int64_t end) const;
   Shape passed_in_later_steps() const;
+  // With those that are cut off and masked, which still count in their group's mean.
+  Shape rewarded(int64_t first_sample, int64_t end) const;
   std::vector<Experience*> select(const Shape& numbers);
   // The sample that an experience is a branch of.
   int64_t sample_of(int64_t experience) const;

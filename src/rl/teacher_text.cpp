@@ -27,20 +27,27 @@ void check_same_tokens(const Encoder& student, const Encoder& teacher) {
       to_text(token), id_in(theirs), id_in(ours));
 }
 
+std::optional<TokenId> end_token_of(const Encoder& encoder) {
+  return encoder.has_tokenizer() ? encoder.tokenizer().end_token() : std::nullopt;
+}
+
 }  // namespace
 
 TeacherText::TeacherText(const Encoder& student, Encoder teacher, const Prompt& example, bool has_episodes)
     : encoder_(std::move(teacher)), has_episodes_(false), stop_tokens_(student.stop_tokens()) {
   check_same_tokens(student, encoder_);
   const bool has_other_template = !prompt_for(example).empty();
-  if (encoder_.usual_end_token() != student.usual_end_token()) own_end_ = encoder_.usual_end_token();
+  const bool ends_turns_otherwise = encoder_.usual_end_token() != student.usual_end_token();
+  // A base model often has its instruct model's template, and still ends with a token of its own.
+  if (ends_turns_otherwise || end_token_of(encoder_) != end_token_of(student))
+    own_end_ = encoder_.usual_end_token();
   has_episodes_ = has_episodes;
-  if (has_episodes && (has_other_template || own_end_)) {
+  if (has_episodes && (has_other_template || ends_turns_otherwise)) {
     refuse(
         "--teacher-model has another {} than the student, and an episode's ids cannot be rendered again; "
         "give "
         "both the same one",
-        own_end_ ? "end token" : "chat template");
+        ends_turns_otherwise ? "end token" : "chat template");
   }
   if (has_other_template) note("teacher  has another chat template, and reads each prompt in its own");
   if (own_end_) {
@@ -69,10 +76,13 @@ Dealt TeacherText::as_read(Dealt dealt, int64_t words) const {
       answer.loss_mask.assign(prompt.size(), 0);
       answer.loss_mask.resize(answer.tokens.size(), 1);
     }
-    // The teacher judges that the answer ends here, and not the token with which it does.
-    if (own_end_ && stop_tokens_.contains(answer.tokens.back())) answer.tokens.back() = *own_end_;
-    // A student may sample from its head's padding, which the teacher need not have.
-    for (TokenId& token : answer.tokens) token = static_cast<TokenId>(std::min<int64_t>(token, words - 1));
+    for (size_t i = 0; i < answer.tokens.size(); ++i) {
+      TokenId& token = answer.tokens[i];
+      // The teacher judges that a turn ends here, and not the token with which it does.
+      if (own_end_ && answer.loss_mask[i] != 0 && stop_tokens_.contains(token)) token = *own_end_;
+      // A student may sample from its head's padding, which the teacher need not have.
+      token = static_cast<TokenId>(std::min<int64_t>(token, words - 1));
+    }
   }
   return dealt;
 }

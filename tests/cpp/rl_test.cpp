@@ -88,9 +88,14 @@ TEST_F(RlTest, MaskedImportanceWeightsAreZeroOutsideTheirBounds) {
   EXPECT_EQ(by_token[2], 0);
   EXPECT_NEAR(by_token[3], -2.0 / 4, 1e-6);
   EXPECT_NEAR(gradient_with({.floor = 0.5})[2], -2 * 0.5 / 4, 1e-6);
-  for (const float gradient : gradient_with({.masks = true, .of_answers = true}))
+  constexpr auto kMean = ImportanceRule::Level::kMean;
+  EXPECT_NEAR(gradient_with({.level = kMean})[1], -2 * std::exp(0.5 / 4) / 4, 1e-6);
+  EXPECT_NEAR(gradient_with({.masks = true, .level = kMean})[1], -2 * std::exp(1) / 4, 1e-6);
+  EXPECT_EQ(gradient_with({.ceiling = 1.1, .masks = true, .level = kMean})[3], 0);
+  for (const float gradient : gradient_with({.masks = true, .level = ImportanceRule::Level::kProduct}))
     EXPECT_NEAR(gradient, -2 * std::exp(0.5) / 4, 1e-6);
-  for (const float gradient : gradient_with({.ceiling = 1.5, .masks = true, .of_answers = true}))
+  for (const float gradient :
+       gradient_with({.ceiling = 1.5, .masks = true, .level = ImportanceRule::Level::kProduct}))
     EXPECT_EQ(gradient, 0);
 }
 

@@ -26,6 +26,7 @@ from helpers import (
     weights_of,
     write_rows,
 )
+from jobs_on_devices import GYM
 from oracles import TEMPERATURE, assert_run_follows, response_logprobs, steps_of_rounds, with_adapter
 from shapes import SHAPES, config_file
 
@@ -166,6 +167,44 @@ def test_a_teacher_with_its_own_template_and_end_token(options, model_of):
         gaps.append(response_logprobs(student, sample)[0] - teacher_logprobs(teacher, prompt, as_read))
     assert metrics_of(run)[0]["train/teacher_kl"] == pytest.approx(torch.cat(gaps).mean().item(), abs=1e-4)
     assert theirs in transformers.GenerationConfig.from_pretrained(run / "final").eos_token_id
+
+
+def test_a_base_student_is_not_punished_for_its_own_end_token(options, teacher):
+    """It has its teacher's template."""
+    edit_json(options["model"] / "tokenizer_config.json", eos_token="<|endoftext|>")
+    onefold.grpo(**options | {"num_rollout": 1, "global_batch_size": 12})
+    student, judge = load_model(options["model"]), load_model(teacher)
+    end = load_tokenizer(teacher).eos_token_id
+    gaps = []
+    for sample in rollouts_of(options["output_dir"], 1):
+        *answer, last = sample["response_ids"]
+        as_read = [*answer, end if sample["finish_reason"] == "stop" else last]
+        gaps.append(
+            response_logprobs(student, sample)[0] - teacher_logprobs(judge, sample["prompt_ids"], as_read)
+        )
+    (step,) = metrics_of(options["output_dir"])
+    assert step["rollout/truncated_ratio"] < 1
+    assert step["train/teacher_kl"] == pytest.approx(torch.cat(gaps).mean().item(), abs=1e-4)
+
+
+def test_episodes_are_distilled_on_their_sampled_tokens(options, model_of, teacher, tmp_path):
+    (tmp_path / "gym.py").write_text(GYM)
+    options |= {"gym_env": f"{tmp_path / 'gym.py'}:Echo", "max_turns": 2, "rollout_max_turn_len": 4}
+    options |= {"rollout_max_response_len": 100, "rollout_max_prompt_len": 200, "num_rollout": 1}
+    options |= {"global_batch_size": 12}
+    onefold.distill(**options)
+    samples = rollouts_of(options["output_dir"], 1)
+    labels = torch.tensor([[0 if flag else -100 for sample in samples for flag in sample["loss_mask"]]])
+    assert labels.min() < labels.max()
+    ours, theirs = (answer_logits(load_model(name), samples, 320) for name in (options["model"], teacher))
+    expected = GKDTrainer.generalized_jsd_loss(ours, theirs, labels, 1, TEMPERATURE).item()
+    assert metrics_of(options["output_dir"])[0]["train/loss"] == pytest.approx(expected, abs=1e-4)
+
+    options["output_dir"] = tmp_path / "refused"
+    with pytest.raises(onefold.RefusedError, match="cannot be rendered again"):
+        onefold.distill(**options | {"teacher_model": model_of("qwen2")})
+    with pytest.raises(onefold.RefusedError, match="nothing to compare"):
+        onefold.grpo(**options | {"n_samples_per_prompt": 1, "global_batch_size": 3})
 
 
 def test_a_teacher_with_other_tokens_is_refused_before_any_step(options, teacher, tmp_path):

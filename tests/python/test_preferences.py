@@ -1,5 +1,6 @@
 """DPO and its kin, and reward models, against TRL's."""
 
+import csv
 import math
 import shutil
 
@@ -220,6 +221,21 @@ def test_every_stacks_rows_mean_the_same(model, tmp_path):
     assert tokenizer.decode([label for label in pair["chosen"]["labels"] if label >= 0]) == " 蓝<|im_end|>"
 
 
+def test_a_table_gives_what_json_lines_do(model, tmp_path):
+    rows = [
+        {"prompt": "Call it.", "chosen": '{"name": "f"}', "rejected": "[1, 2]"},
+        {"prompt": "Q", "chosen": [assistant("A")], "rejected": {"from": "gpt", "value": "B"}},
+        {"prompt": None, "chosen": "It is 1", "rejected": "It is 12"},
+    ]
+    with (tmp_path / "pairs.csv").open("w", newline="") as file:
+        table = csv.DictWriter(file, list(rows[0]))
+        table.writeheader()
+        table.writerows(rows)
+    assert onefold.inspect(model=model, dataset=tmp_path / "pairs.csv") == onefold.inspect(
+        model=model, dataset=rows
+    )
+
+
 def test_bad_pairs_are_named(model, capfd):
     bad = [
         ({"prompt": "Q", "chosen": "A", "rejected": "A"}, "are the same"),
@@ -344,6 +360,8 @@ def test_grpo_adds_a_reward_models_score(grpo_options, prompts, judge, sharded):
 
 def test_what_a_reward_model_cannot_read_is_a_counted_failure(grpo_options, judge, model, tmp_path, capfd):
     options = grpo_options | {"custom_rm_path": None, "num_rollout": 1, "rollout_batch_size": 7}
+    # Only with its own template is any conversation too long.
+    options["apply_chat_template"] = False
     short = shutil.copytree(judge, tmp_path / "short")
     edit_json(short / "config.json", max_position_embeddings=150)
     metrics = onefold.grpo(**options, reward_model=short)["metrics"]

@@ -136,6 +136,22 @@ def test_a_kl_in_the_reward_follows_its_formula(exact_options, ours, advantages_
     assert metrics_of(run)[-1]["train/kl_loss"] != 0
 
 
+def test_a_masked_answers_kl_counts_in_its_groups_mean(exact_options):
+    base, run = exact_options["model"], exact_options["output_dir"]
+    options = exact_options | {"advantage_estimator": "rloo", "kl_coef": 0.2, "mask_truncated": True}
+    onefold.grpo(**options)
+    first = onefold.grpo(**options | {"num_rollout": 1, "output_dir": run.with_name("first")})["final"]
+    samples, policy, reference = rollouts_of(run, 2), load_model(first), load_model(base)
+    assert {sample["finish_reason"] for sample in samples} == {"stop", "length"}
+    with torch.no_grad():
+        kls = [
+            response_logprobs(policy, sample)[0] - response_logprobs(reference, sample)[0]
+            for sample in samples
+        ]
+    expected = [values[0].item() for values in rloo(rewards_of(samples), kls)]
+    assert [sample["advantage"] for sample in samples] == pytest.approx(expected, abs=1e-4)
+
+
 def test_all_at_once_is_unchanged_by_layout_and_resumes_within_a_round(grpo_options, tmp_path):
     options = grpo_options | {
         "advantage_estimator": "reinforce_plus_plus",
@@ -201,7 +217,7 @@ PASTED = [
     (
         f"{SWIFT} --rollout_importance_sampling_mode sequence_mask --rollout_importance_sampling_threshold 3 "
         "--off_policy_sequence_mask_delta 0.05 --teacher_model MODEL --teacher_kl_coef 2",
-        {"use_tis": True, "tis_mode": "mask", "tis_level": "sequence", "tis_clip": 3, "opsm_delta": 0.05}
+        {"use_tis": True, "tis_mode": "mask", "tis_level": "mean", "tis_clip": 3, "opsm_delta": 0.05}
         | {"opsm_against": "sampler", "opd_kl_coef": 2},
     ),
 ]

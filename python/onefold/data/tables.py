@@ -193,6 +193,7 @@ class _NestedColumns:
         self._if_messages = [
             name for key in ("prompt", "completion") for name in names if _plain(name) == key
         ]
+        self._answers = [name for name in names if _plain(name) in ("chosen", "rejected")]
 
     def table_row(self, place: str, row: dict[str, Any]) -> TableRow:
         for name in self._always:
@@ -203,6 +204,11 @@ class _NestedColumns:
             if not _is_messages(value := _literal(row.get(name))):
                 break
             row[name] = value
+        # An answer may be JSON itself.
+        for name in self._answers:
+            value = _literal(row.get(name))
+            if _is_turn(value[0] if isinstance(value, list) and value else value):
+                row[name] = value
         return TableRow(place, json.dumps(row, default=_as_text, skipkeys=True))
 
 
@@ -220,6 +226,12 @@ def _literal(cell: Any) -> Any:
 
 def _python_literal(text: str) -> Any:
     return ast.literal_eval(_STRING_OR_NUMPYS_GAP.sub(lambda found: found[1] or ", ", text))
+
+
+def _is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and (
+        value.keys() >= {"role", "content"} or value.keys() >= {"from", "value"}
+    )
 
 
 def _is_messages(value: Any) -> bool:

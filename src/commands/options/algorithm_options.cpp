@@ -117,8 +117,9 @@ void AlgorithmOptions::declare_policy_loss(Parser& parser) {
   add("tis-clip-low", loss.importance.floor, "Its minimum").at_least(0);
   add("tis-mode", importance_mode, "A weight outside those bounds becomes the bound, or 0")
       .one_of({"truncate", "mask"});
-  add("tis-level", importance_level, "One weight per token, or their product over an answer")
-      .one_of({"token", "sequence"});
+  add("tis-level", importance_level,
+      "One weight per token, or their product or geometric mean over an answer")
+      .one_of({"token", "sequence", "mean"});
   add("use-opsm", masks_off_policy,
       "Drop an answer with a negative advantage once the policy has moved away from it");
   add("opsm-delta", off_policy_mask.threshold,
@@ -194,7 +195,8 @@ Algorithm AlgorithmOptions::algorithm(double temperature, int64_t length_limit) 
   config.kl_estimator = kl_estimators().at(kl_type_in_use());
   config.teacher_coefficient = has_teacher() ? teacher_coefficient : 0;
   config.importance.masks = importance_mode == "mask";
-  config.importance.of_answers = importance_level == "sequence";
+  if (importance_level == "sequence") config.importance.level = ImportanceRule::Level::kProduct;
+  if (importance_level == "mean") config.importance.level = ImportanceRule::Level::kMean;
   if (masks_off_policy) config.off_policy_mask = {off_policy_mask.threshold, off_policy_anchor == "sampler"};
 
   if (moves_kl_to_reward) result.answer_kl = std::exchange(config.kl_coefficient, 0);

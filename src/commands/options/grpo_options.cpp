@@ -65,10 +65,14 @@ void GrpoOptions::declare(Parser& parser) {
   training.declare_rest(parser);
 }
 
+void GrpoOptions::check_group_size(bool has_rewards) const {
+  if (rollout.answers < 2 && loss.compares_answers() && has_rewards)
+    refuse("--n-samples-per-prompt 1 leaves nothing to compare an answer with; use 2 or more");
+}
+
 void GrpoOptions::check() const {
   loss.check();
-  if (rollout.answers < 2 && loss.compares_answers() && !(loss.has_teacher() && reward.is_empty()))
-    refuse("--n-samples-per-prompt 1 leaves nothing to compare an answer with; use 2 or more");
+  check_group_size(!loss.has_teacher() || !reward.is_empty());
   if (rollout.temperature == 0)
     refuse("--rollout-temperature 0 makes a prompt's answers all alike; use a value above 0");
   const int64_t per_step = samples_per_step();

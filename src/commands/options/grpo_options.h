@@ -19,6 +19,8 @@ struct GrpoOptions {
   void declare(Parser& parser);
   // Refuses options that contradict each other.
   void check() const;
+  // The part of that which an environment's own reward may change.
+  void check_group_size(bool has_rewards) const;
   RlSources open_models(Files& files, bool with_weights) const;
   JobRequest request(const CommandLine& line, const RlSources& sources, const Ranks& ranks) const;
   // As TrainingOptions::chosen.

@@ -4,5 +4,5 @@ n-samples-per-prompt: 1
 rollout-max-response-len: 10
 lr: 3.0e-3
 lr-decay-style: linear
-# A student from random weights has much to cover, which the reverse KL alone does slowly.
-beta: 0.5
+# A student from random weights must first cover all that the teacher says. The reverse KL lets it settle early.
+beta: 0
