@@ -240,7 +240,7 @@ void show_plan(const JobRequest& request, const Ranks& ranks, const DataFacts& d
 template <typename Options>
 void plan_steps(const std::string& command, const Arguments& arguments, Host& host) {
   const auto [options, line] = parse<PlanOptions<Options>>({command, kPlanExample}, arguments, host.files);
-  const SftOptions& job = options.job;
+  const OfflineOptions& job = options.job;
   const ModelSource source(job.training.model, host.files, /*with_weights=*/false);
   const Ranks ranks = Ranks::count(job.training.device, host.cluster);
   const JobRequest request = job.training.request(line, source, ranks);

@@ -1,5 +1,7 @@
 #include "data/pairs.h"
 
+#include <ranges>
+
 #include "base/error.h"
 #include "base/hash.h"
 #include "data/examples.h"
@@ -37,7 +39,7 @@ std::optional<Conversation> context_of(Fields& row) {
   } else {
     context.add_question(row, key);
   }
-  std::fill(context.trained.begin(), context.trained.end(), false);
+  context.trained.assign(context.size(), false);
   return context;
 }
 
@@ -80,9 +82,9 @@ void leave_answers(Conversation& chosen, Conversation& rejected, bool needs_one_
 // What the template prints after the last turn counts too, as it does in other trainers.
 Example answer_of(const Conversation& side, const Encoder& encoder) {
   Example example = encoder.conversation(side);
-  if (side.trained.back())
-    std::fill(example.is_target.rbegin(), std::find(example.is_target.rbegin(), example.is_target.rend(), 1),
-              1);
+  for (uint8_t& is_target : example.is_target | std::views::reverse) {
+    if (!side.trained.back() || std::exchange(is_target, 1) != 0) break;
+  }
   return example;
 }
 

@@ -15,6 +15,16 @@ std::string detect_key(const Json& row, std::span<const char* const> candidates)
   return found == candidates.end() ? "" : *found;
 }
 
+Prompt prompt_of_ids(const TokenIds& ids, Json label, const Encoder& encoder, const PromptRules& rules) {
+  Prompt prompt{.tokens = ids,
+                .content = encoder.decode(ids, /*keep_special_tokens=*/false),
+                .label = std::move(label)};
+  if (rules.opens_episodes || rules.keeps_messages)
+    prompt.messages = Json::array({{{"role", "user"}, {"content", prompt.content}}});
+  if (rules.opens_episodes) prompt.template_variables = Json::object();
+  return prompt;
+}
+
 Prompt encode_prompt(Fields& row, Json label, const Encoder& encoder, const PromptRules& rules) {
   const std::string key = rules.input_key.empty() ? detect_key(row.row(), kPromptKeys) : rules.input_key;
   const Json& input = row.read(key);
@@ -22,16 +32,11 @@ Prompt encode_prompt(Fields& row, Json label, const Encoder& encoder, const Prom
     refuse(R"(the row has no "{}", only {}; name the prompt's key with --input-key)",
            key.empty() ? "prompt" : key, key_list(row.row()));
   }
-  Prompt prompt{.content = input, .label = std::move(label)};
-  if (input.is_array() && !input.empty() && input[0].is_number()) {
-    prompt.tokens = unpadded_range(row, key).of(encoder.ready_ids(input, key));
-    prompt.content = encoder.decode(prompt.tokens, /*keep_special_tokens=*/false);
-    if (rules.opens_episodes || rules.keeps_messages)
-      prompt.messages = Json::array({{{"role", "user"}, {"content", prompt.content}}});
-    if (rules.opens_episodes) prompt.template_variables = Json::object();
-    return prompt;
-  }
+  if (input.is_array() && !input.empty() && input[0].is_number())
+    return prompt_of_ids(unpadded_range(row, key).of(encoder.ready_ids(input, key)), std::move(label),
+                         encoder, rules);
 
+  Prompt prompt{.label = std::move(label)};
   Conversation conversation(row);
   if (input.is_null()) {
     conversation.add_text("user", "");

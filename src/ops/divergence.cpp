@@ -37,7 +37,7 @@ Divergence divergence(Tensor student, Tensor teacher, const DivergenceRule& rule
     result.value = result.reverse_kl;
     result.gradient = log_ratio.sub_(result.value.unsqueeze(1)).mul_(p);
   } else if (rule.beta == 0) {
-    const Tensor q = log_q.exp_();
+    const Tensor& q = log_q.exp_();
     result.value = -expected(q, log_ratio);
     result.gradient = p.sub_(q);
   } else {

@@ -253,11 +253,10 @@ Purposes MemoryPlan::scoring(size_t stage, int64_t tokens) const {
     const auto& [role, spec] = workload_.frozen[i];
     const Footprint own(spec, element_size_, workload_.layout.tensor);
     const bool has_head = stage + 1 == stages_.size();
-    const Purposes needed{
-        {role, workload_.offloads_frozen ? stages_[stage].frozen[i] * element_size_ : 0},
-        {"activations", tokens * most_working_bytes(own, spec.layers)},
-        {"logits",
-         has_head ? own.trained_head_bytes(rows_of(workload_, tokens).scored, device_.fuses_logprobs) : 0}};
+    const int64_t logits =
+        has_head ? own.trained_head_bytes(rows_of(workload_, tokens).scored, device_.fuses_logprobs) : 0;
+    const Purposes needed{{role, workload_.offloads_frozen ? stages_[stage].frozen[i] * element_size_ : 0},
+                          {role + "'s pass", (tokens * most_working_bytes(own, spec.layers)) + logits}};
     if (total_of(needed) > total_of(most)) most = needed;
   }
   return most;

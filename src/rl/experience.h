@@ -19,7 +19,8 @@ constexpr const char* kTeacherLogprobs = "teacher_logprobs";
 // In place of the answer's one.
 constexpr const char* kAdvantages = "advantages";
 
-inline constexpr std::array kAll{kOldLogprobs, kOldFullLogprobs, kReferenceLogprobs, kTeacherLogprobs, kAdvantages};
+inline constexpr std::array kAll{kOldLogprobs, kOldFullLogprobs, kReferenceLogprobs, kTeacherLogprobs,
+                                 kAdvantages};
 }  // namespace stream
 
 // A trajectory or one branch of it, as training reads it.

@@ -34,7 +34,7 @@ std::optional<TokenId> end_token_of(const Encoder& encoder) {
 }  // namespace
 
 TeacherText::TeacherText(const Encoder& student, Encoder teacher, const Prompt& example, bool has_episodes)
-    : encoder_(std::move(teacher)), has_episodes_(false), stop_tokens_(student.stop_tokens()) {
+    : encoder_(std::move(teacher)), stop_tokens_(student.stop_tokens()) {
   check_same_tokens(student, encoder_);
   const bool has_other_template = !prompt_for(example).empty();
   const bool ends_turns_otherwise = encoder_.usual_end_token() != student.usual_end_token();

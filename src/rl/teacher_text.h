@@ -20,7 +20,7 @@ class TeacherText {
 
  private:
   Encoder encoder_;
-  bool has_episodes_;
+  bool has_episodes_ = false;
   std::set<TokenId> stop_tokens_;
   std::optional<TokenId> own_end_;  // where it is not the student's
 };

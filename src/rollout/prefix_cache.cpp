@@ -4,10 +4,10 @@
 
 namespace onefold {
 
-void PrefixCache::keep(std::span<const TokenId> tokens, Entry entry) {
+void PrefixCache::keep(std::span<const TokenId> tokens, const Entry& entry) {
   // Entries that share their blocks would otherwise grow without bound, each with its own tokens.
   constexpr int64_t kMostEntries = 4096;
-  const auto [place, is_new] = entries_.try_emplace({tokens.begin(), tokens.end()}, std::move(entry));
+  const auto [place, is_new] = entries_.try_emplace({tokens.begin(), tokens.end()}, entry);
   touch(place);
   if (!is_new) {
     place->second.request.reset();  // two may go on from it

@@ -32,7 +32,7 @@ class PrefixCache : NonCopyable {
 
   PrefixCache(BlockPool& blocks, BlockPool& slots) : blocks_(blocks), slots_(slots) {}
 
-  void keep(std::span<const TokenId> tokens, Entry entry);
+  void keep(std::span<const TokenId> tokens, const Entry& entry);
   // The longest prefix that it has. That entry is then the last to be evicted.
   Hit find(std::span<const TokenId> tokens);
 

@@ -21,7 +21,7 @@ template <typename T>
 struct Splits {
   // `read` takes data specs and a RowUse.
   Splits(const DatasetOptions& options, int64_t seed, const auto& read)
-      : training(read(checked(options).datasets, RowUse::kTraining)) {
+      : training(read(training_sets_of(options), RowUse::kTraining)) {
     if (options.split_ratio > 0) hold_out(options.split_ratio, seed);
     if (!options.validation_sets.empty()) validation = read(options.validation_sets, RowUse::kHeldOut);
     keep_trainable(training, options.max_length);
@@ -32,10 +32,10 @@ struct Splits {
   std::optional<Records<T>> validation;
 
  private:
-  static const DatasetOptions& checked(const DatasetOptions& options) {
+  static std::vector<std::string> training_sets_of(const DatasetOptions& options) {
     if (options.split_ratio > 0 && !options.validation_sets.empty())
       refuse("--val-dataset and --split-dataset-ratio are alternatives; drop one");
-    return options;
+    return options.datasets;
   }
 
   // Moves a random share of the rows out, and keeps the order of the rest.

@@ -100,13 +100,14 @@ void AgentEpisode::accept(int64_t number, const std::string& body) {
 
 void AgentEpisode::on_turn(Trajectory turn) {
   if (reply_ && !std::exchange(is_abandoned_, false)) {
-    reply_->finish(0, turn);
-    const Turn said = reply_->turn(0);
-    Json messages = reply_->request().prompt;
+    auto& reply = *reply_;
+    reply.finish(0, turn);
+    const Turn said = reply.turn(0);
+    Json messages = reply.request().prompt;
     messages.push_back(said.message());
-    nodes_.push_back({history_of(reply_->request().variables, messages), record(turn, messages)});
+    nodes_.push_back({history_of(reply.request().variables, messages), record(turn, messages)});
     facts().tool_calls += std::ssize(said.calls);
-    outbox().messages.push_back(reply_->take_message());
+    outbox().messages.push_back(reply.take_message());
     outbox().messages.back()["request"] = requests_.front()["request"];
     was_refused_ = false;
   }

@@ -85,7 +85,7 @@ Json MultiTurnEpisode::record_of(const Trajectory& branch, const Story& story) c
 void MultiTurnEpisode::end(const Json& outcome) {
   std::vector<Trajectory>& branches = transcript_.branches();
   facts_.forks = std::max<int64_t>(0, std::ssize(branches) - 1);
-  std::string failure = member_or<std::string>(outcome, "failure", "");
+  auto failure = member_or<std::string>(outcome, "failure", "");
   if (branches.empty()) {
     if (refused_opening_ > 0) {
       failure = formatted(

@@ -5,6 +5,15 @@
 #include "base/stop_signal.h"
 
 namespace onefold {
+namespace {
+
+std::map<int64_t, Orders> orders_to_go_on(const auto& engines) {
+  std::map<int64_t, Orders> by_engine;
+  for (const int64_t engine : engines) by_engine[engine].push_back({.kind = Order::Kind::kGoOn});
+  return by_engine;
+}
+
+}  // namespace
 
 struct SampleQueue::State {
   struct Entry {
@@ -84,11 +93,9 @@ void SampleQueue::drive(EpisodeDriver& driver, bool in_lockstep) const {
   while (auto news = state_->wait_for(patience(), has_news, take_news)) {
     for (const auto& [draws, config] : news->batches) driver.add(draws, config);
     for (Trajectory& turn : news->turns) driver.receive(std::move(turn));
-    std::map<int64_t, Orders> by_engine;
-    if (in_lockstep) {
-      driver.await_quick_calls();
-      for (const int64_t engine : news->engines) by_engine[engine].push_back({.kind = Order::Kind::kGoOn});
-    }
+    if (in_lockstep) driver.await_quick_calls();
+    std::map<int64_t, Orders> by_engine =
+        in_lockstep ? orders_to_go_on(news->engines) : std::map<int64_t, Orders>();
     driver.listen(0);
     for (Order& order : driver.take_orders())
       by_engine[order.replica / replicas_per_engine_].push_back(std::move(order));

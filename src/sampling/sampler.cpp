@@ -4,6 +4,15 @@
 #include "sampling/sample_line.h"
 
 namespace onefold {
+namespace {
+
+// Without the token that ended it.
+std::string text_of_answer(const Trajectory& answer, const Encoder& encoder) {
+  return encoder.decode(answer.response().first(answer.response_length() - (answer.truncated() ? 0 : 1)),
+                        /*keep_special_tokens=*/false);
+}
+
+}  // namespace
 
 Rollout Sampler::run(std::span<const Draw> draws, const RolloutConfig& config, int64_t weight_version) {
   start(draws, config);
@@ -16,11 +25,7 @@ Rollout rewarded(std::vector<AnswerGroup> groups, std::span<const Draw> draws, c
   Json samples = Json::array();
   for (size_t i = 0; i < draws.size(); ++i) {
     for (Trajectory& trajectory : rollout.groups[i]) {
-      if (!trajectory.is_episode()) {
-        const auto text_tokens =
-            trajectory.response().first(trajectory.response_length() - (trajectory.truncated() ? 0 : 1));
-        trajectory.response_text = encoder.decode(text_tokens, /*keep_special_tokens=*/false);
-      }
+      if (!trajectory.is_episode()) trajectory.response_text = text_of_answer(trajectory, encoder);
       if (!rewards.empty() && !trajectory.episode.has_failed) {
         samples.push_back(sample_line(trajectory, *draws[i].prompt));
         samples.back()["row"] = draws[i].prompt->row;

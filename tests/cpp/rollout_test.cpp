@@ -49,6 +49,24 @@ class RolloutTest : public CpuTest {
     return requests;
   }
 
+  // It goes on from one of `pasts`. Now and then the oldest open answer is aborted.
+  void add_random_request(RolloutEngine& engine, const std::vector<TokenIds>& pasts,
+                          std::map<int64_t, GroupRequest>& open, int64_t id) {
+    TokenIds prompt = pasts[between(0, std::ssize(pasts) - 1)];
+    if (prompt.size() > 70 || between(0, 3) == 0)
+      prompt.resize(between(1, std::min<int64_t>(70, std::ssize(prompt))));
+    std::ranges::copy(random_tokens(between(0, 6), 53), std::back_inserter(prompt));
+    const GroupRequest request{.prompt = prompt,
+                               .answers = between(1, 3),
+                               .max_new_tokens = between(1, 12),
+                               .key = RandomKey(id),
+                               .id = id,
+                               .shared_tokens = between(0, std::ssize(prompt) - 1)};
+    engine.add(request);
+    for (int64_t answer = 0; answer < request.answers; ++answer) open[id + answer] = request;
+    if (between(0, 5) == 0) engine.abort(open.extract(open.begin()).key());
+  }
+
   static constexpr SchedulerLimits kRoomy{
       .blocks = 500, .block_tokens = 16, .running_sequences = 256, .prefill_tokens = 2048};
   std::unique_ptr<Decoder> model = tiny_model(Trainable::kNothing);
@@ -201,26 +219,7 @@ TEST_F(RolloutTest, ThePrefixCacheChangesNoAnswer) {
     std::vector<TokenIds> pasts{random_tokens(30, 53)};
     std::map<int64_t, GroupRequest> open;
     for (int64_t id = 0, steps = 0; (id < 90 || !engine.idle()) && steps < 10000; ++steps) {
-      if (id < 90 && between(0, 2) == 0) {
-        TokenIds prompt = pasts[between(0, std::ssize(pasts) - 1)];
-        if (prompt.size() > 70 || between(0, 3) == 0)
-          prompt.resize(between(1, std::min<int64_t>(70, std::ssize(prompt))));
-        std::ranges::copy(random_tokens(between(0, 6), 53), std::back_inserter(prompt));
-        const GroupRequest request{.prompt = prompt,
-                                   .answers = between(1, 3),
-                                   .max_new_tokens = between(1, 12),
-                                   .key = RandomKey(id),
-                                   .id = id,
-                                   .shared_tokens = between(0, std::ssize(prompt) - 1)};
-        engine.add(request);
-        const bool aborts = between(0, 5) == 0;
-        for (int64_t answer = 0; answer < request.answers; ++answer) open[id + answer] = request;
-        id += 3;
-        if (aborts) {
-          engine.abort(open.begin()->first);
-          open.erase(open.begin());
-        }
-      }
+      if (id < 90 && between(0, 2) == 0) add_random_request(engine, pasts, open, std::exchange(id, id + 3));
       for (const Trajectory& ours : engine.step(0)) {
         ASSERT_TRUE(open.contains(ours.request));
         const Trajectory fresh =

@@ -23,6 +23,7 @@ def test_bench_counts_the_tokens_of_its_workloads(model, ranks):
         assert result[name]["share_of_ceiling"] > 0
 
 
+@pytest.mark.thorough
 def test_bench_on_the_npu(model, npu):
     options = {"model": model, "repeats": 1, "global_batch_size": 2, "seq_length": 16, "only": "training"}
     assert "(2 x 16 tokens, all weights)" in run_on(npu, "bench", options).stdout

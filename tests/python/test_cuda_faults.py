@@ -57,6 +57,7 @@ def test_a_hang_ends_at_the_deadline(cuda, model, dataset, own_cache):
     assert "gave no result in 8 s" in warnings_of(report)["rotary"]
 
 
+@pytest.mark.thorough
 def test_doctor_shows_why(cuda, model, own_cache):
     faults = ["overrun:AddNorm", "capture"]
     result = run_on(cuda, "doctor", {"model": model, "json": True}, 1, faults=faults, variables=own_cache)

@@ -60,6 +60,7 @@ def test_offload_is_pinned_and_memory_comes_in_expandable_segments(cuda, model, 
     assert "pages" in {event.detail for event in events_of(cuda, "allocate")}
 
 
+@pytest.mark.thorough
 def test_the_offline_quickstarts_grpo(cuda, tmp_path):
     check_quickstart_grpo(cuda, tmp_path)
 

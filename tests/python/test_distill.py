@@ -218,6 +218,9 @@ def test_a_teacher_with_other_tokens_is_refused_before_any_step(options, teacher
             train(**options | {"teacher_model": other})
     with pytest.raises(onefold.RefusedError, match="--teacher-model is sharded as the trainer is"):
         onefold.plan("distill", model=teacher, teacher_model=options["model"], **layout(4, tensor=4))
+    with_adapter(load_model(options["model"]), tmp_path / "adapter")
+    with pytest.raises(onefold.RefusedError, match="is an adapter; merge it first"):
+        onefold.plan("distill", model=teacher, teacher_model=tmp_path / "adapter")
     with pytest.raises(onefold.RefusedError, match="pass --lmbda 1"):
         onefold.plan("distill", model=teacher, teacher_model=teacher, rlhf_type="gkd")
 

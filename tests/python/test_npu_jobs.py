@@ -95,7 +95,7 @@ def test_the_35b_jobs_twin_gives_the_cpus_samples_and_gradients(npu, model_of, g
     assert fused_ops_of(npu) == TWIN_OPS
 
 
-@pytest.mark.parametrize("twin", TWINS)
+@pytest.mark.parametrize("twin", [pytest.param("async", marks=pytest.mark.thorough), "colocated"])
 def test_the_35b_jobs_twin_runs_in_bf16_by_default(npu, model_of, grpo_options, twin):
     report = check_twin_by_default(npu, twin, grpo_options | {"model": model_of(MOE)})
     assert "delta step (npu_recurrent_gated_delta_rule) is refused by this release" in report
@@ -103,6 +103,7 @@ def test_the_35b_jobs_twin_runs_in_bf16_by_default(npu, model_of, grpo_options, 
     assert fused_ops_of(npu) == TWIN_OPS | {"npu_grouped_matmul_add_"}
 
 
+@pytest.mark.thorough
 def test_the_offline_quickstarts_grpo(npu, tmp_path):
     check_quickstart_grpo(npu, tmp_path)
 

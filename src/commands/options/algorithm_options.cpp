@@ -161,7 +161,8 @@ void AlgorithmOptions::check() const {
     refuse("--tis-clip-low {} is above --tis-clip {}; lower it", loss.importance.floor,
            loss.importance.ceiling);
   if (no_std_normalization && scale.value_or("none") != "none")
-    refuse("--disable-grpo-std-normalization and --scale-rewards {} contradict each other; drop one", *scale);
+    refuse("--disable-grpo-std-normalization and --scale-rewards {} contradict each other; drop one",
+           scale.value_or(""));
   if (estimator == "reinforce_plus_plus" && scale == "group")
     refuse("reinforce_plus_plus has no groups for --scale-rewards group; use reinforce_plus_plus_baseline");
   if (averages_tokens() && loss_type_of(*this).mean == Average::kOfLengthLimits)

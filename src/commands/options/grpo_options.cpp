@@ -95,6 +95,9 @@ RlSources GrpoOptions::open_models(Files& files, bool with_weights) const {
   const auto frozen = [&](const char* option, const std::string& name,
                           Head head) -> std::optional<ModelSource> {
     if (name.empty()) return std::nullopt;
+    if (fs::exists(fs::path(name) / kAdapterWeightsFile) && !fs::exists(fs::path(name) / "config.json"))
+      refuse("{0} {1} is an adapter; merge it first, with onefold export --model BASE --adapter {1}", option,
+             name);
     return ModelSource({.model = name, .hub = training.model.hub, .head = head, .option = option}, files,
                        with_weights);
   };

@@ -20,7 +20,7 @@ DpoOptions::DpoOptions() {
 }
 
 void DpoOptions::declare(Parser& parser) {
-  SftOptions::declare(parser);
+  declare_shared(parser);
   auto add = parser.section("Preferences");
   add("loss-type", loss_type, "sigmoid is DPO itself; simpo and orpo need no reference")
       .one_of({"sigmoid", "ipo", "simpo", "orpo"})
@@ -40,7 +40,7 @@ RmOptions::RmOptions() {
 }
 
 void RmOptions::declare(Parser& parser) {
-  SftOptions::declare(parser);
+  declare_shared(parser);
   parser
       .section("Preferences")("center-rewards-coefficient", given.centering,
                               "The weight of a loss that keeps a pair's two rewards around 0")

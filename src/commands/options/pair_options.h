@@ -6,7 +6,7 @@
 namespace onefold {
 
 // What `dpo` and `rm` have in common. Dropout is off, so that a pair's answers are compared on equal terms.
-struct PairOptions : SftOptions {
+struct PairOptions : OfflineOptions {
   PairOptions() {
     has_pairs = true;
     training.lora.dropout = 0;

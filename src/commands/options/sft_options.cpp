@@ -5,7 +5,7 @@
 
 namespace onefold {
 
-void SftOptions::declare(Parser& parser) {
+void OfflineOptions::declare_shared(Parser& parser) {
   declare_model(parser, training.model);
   auto add = parser.section("Data");
   add("dataset", data.datasets, "Data files or folders; add #N for N random rows, or @[a:b] for a slice")
@@ -34,7 +34,7 @@ void SftOptions::declare(Parser& parser) {
   training.declare_rest(parser);
 }
 
-int64_t SftOptions::samples_per_step(const CommandLine& line, const Layout& layout) const {
+int64_t OfflineOptions::samples_per_step(const CommandLine& line, const Layout& layout) const {
   const std::optional<int64_t> theirs = line.foreign.batch_size(layout.data(), line.is_swift_sft);
   if (!theirs || *theirs == batch_size) return batch_size;
   if (line.was_given("global-batch-size")) {
@@ -46,16 +46,16 @@ int64_t SftOptions::samples_per_step(const CommandLine& line, const Layout& layo
   return *theirs;
 }
 
-Json SftOptions::chosen(const JobRequest& request, const ModelSource& source,
-                        int64_t samples_per_step) const {
+Json OfflineOptions::chosen(const JobRequest& request, const ModelSource& source,
+                            int64_t samples_per_step) const {
   Json values = training.chosen(request, source);
   values.update(
       {{"global_batch_size", samples_per_step}, {"max_length", data.max_length.value_or(kDefaultMaxLength)}});
   return values;
 }
 
-RunConfig SftOptions::run_config(const Workload& workload, int64_t steps_per_epoch, std::string fingerprint,
-                                 bool validates) const {
+RunConfig OfflineOptions::run_config(const Workload& workload, int64_t steps_per_epoch,
+                                     std::string fingerprint, bool validates) const {
   if (steps && epochs != 1) warn("--num-train-epochs has no effect, since --train-iters is set");
   if (training.output.eval_interval && !validates)
     warn("--eval-interval has no effect without --val-dataset or --split-dataset-ratio");

@@ -5,8 +5,9 @@
 
 namespace onefold {
 
-struct SftOptions {
-  void declare(Parser& parser);
+// Of a job that trains on a data set, and samples nothing.
+struct OfflineOptions {
+  void declare_shared(Parser& parser);
   // Other stacks give the batch per rank.
   int64_t samples_per_step(const CommandLine& line, const Layout& layout) const;
   // What a run makes of the options that were left open, for the saved config.
@@ -24,6 +25,10 @@ struct SftOptions {
   int64_t batch_size = 16;
   double epochs = 1;
   std::optional<int64_t> steps;
+};
+
+struct SftOptions : OfflineOptions {
+  void declare(Parser& parser) { declare_shared(parser); }
 };
 
 }  // namespace onefold
