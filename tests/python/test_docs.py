@@ -99,6 +99,7 @@ def test_the_docs_name_only_options_that_exist():
         "--help",
         "--config",
         "--offline",
+        "--all-methods",
         "--no-build-isolation",
         "--no-deps",
         "--resources",
