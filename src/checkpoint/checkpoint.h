@@ -13,6 +13,10 @@ constexpr int kCheckpointVersion = 3;
 
 // This rank's part of one tensor of the training state. No other rank has any of it.
 struct StateTensor {
+  static StateTensor whole(std::string name, const Tensor& values) {
+    return {std::move(name), values.sizes().vec(), Region::whole(values.sizes().vec()), values};
+  }
+
   std::string name;
   Shape shape;  // of the whole tensor
   Region region;

@@ -68,7 +68,7 @@ class ObjectiveFlags {
     }
     const Flag* kind = last_named(flags_, "rlhf-type");
     if (command == "dpo") combine_preferences(kind == nullptr ? "" : kind->value());
-    if (command == "distill" && last_named(flags_, "rlhf-type") != nullptr) {
+    if (command == "distill" && kind != nullptr) {
       imply("beta", "0.5");
       imply("lmbda", "0.5");
     }

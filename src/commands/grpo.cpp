@@ -191,7 +191,7 @@ class GrpoRank {
     const bool offloads = plan.workload().offloads_frozen;
     std::optional<Reference> reference;
     if (config_.algorithm.needs_reference() && run.model().lora()) {
-      reference.emplace(run.model(), /*with_adapter=*/false);
+      reference.emplace(run.model());
     } else if (config_.algorithm.needs_reference()) {
       reference.emplace(source_.spec(), source_.merged_weights(), mesh, offloads);
     }

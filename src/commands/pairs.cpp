@@ -1,7 +1,7 @@
 #include "commands/commands.h"
+#include "commands/offline_job.h"
 #include "commands/options/pair_options.h"
 #include "preference/pair_loop.h"
-#include "run/rank.h"
 
 namespace onefold {
 namespace {
@@ -25,21 +25,9 @@ int64_t longest_pair(const Splits<Pair>& data, const ModelSpec& spec) {
   return longest;
 }
 
-void train_on_pairs(const PairOptions& options, const CommandLine& line, Host& host) {
+void train_on_pairs(const PairOptions& options, const OfflineJob& job, Host& host) {
   const TrainingOptions& training = options.training;
-  RunFolder folder(training.output, host);
-  ModelSource source(training.model, host.files);
-  const Ranks ranks = Ranks::count(training.device, host.cluster);
-  const JobRequest request = training.request(line, source, ranks);
-  const int64_t batch_size = options.samples_per_step(line, request.workload.layout);
-  check_fits(request, ranks);
-  if (hand_over_to_launcher(ranks, source.spec(), line, host.cluster)) return;
-
-  const PairLoss loss = options.loss();
-  const Rank rank(ranks, source,
-                  line.with(options.chosen(request, source, batch_size)).with({{"beta", loss.beta}}), host);
-  folder.check_shared(rank.world());
-  folder.open(rank.world());
+  ModelSource& source = job.source;
   const Encoder encoder =
       source.make_encoder(training.text, options.data.max_length.value_or(kDefaultMaxLength));
   if (source.spec().is_reward_model && !training.text.apply_chat_template && encoder.has_tokenizer() &&
@@ -47,24 +35,33 @@ void train_on_pairs(const PairOptions& options, const CommandLine& line, Host& h
     warn(
         "grpo will read this reward model's conversations through its chat template, which training leaves "
         "out");
-  const DataLoader loader(source, training.text, encoder, host.files, rank.world());
+  const DataLoader loader(source, training.text, encoder, host.files, job.rank.world());
   const PairRules rules{source.spec().is_reward_model, source.pretrained().padding_token()};
   const Splits<Pair> data(
       options.data, training.model.seed,
       [&](const std::vector<std::string>& specs, RowUse use) { return loader.pairs(specs, use, rules); });
 
   const int64_t pairs = data.training.size();
-  const JobPlan plan = plan_job(with_saved_sizes(request, folder, rank.line()), rank.device(),
-                                {longest_pair(data, source.spec()), std::min(batch_size, pairs)});
-  RunConfig config = options.run_config(plan.workload(), ceil_div(pairs, batch_size),
-                                        fingerprint(data.training), data.validation.has_value());
+  const JobPlan plan = job.plan(longest_pair(data, source.spec()), pairs);
+  const std::string training_fingerprint = fingerprint(data.training);
+  RunConfig config = options.run_config(plan.workload(), ceil_div(pairs, job.batch_size),
+                                        training_fingerprint, data.validation.has_value());
   config.stop_tokens = encoder.stop_tokens();
   if (data.validation) config.comparable_metrics.emplace_back("eval/reward_accuracy");
-  const int64_t steps = config.total_steps();
-  TrainingRun run(plan, std::move(config), rank.line(), folder, source, host);
-  PairLoop loop(run, data, {loss, {pairs, options.shuffle, training.model.seed}, batch_size, steps});
+  TrainingRun run(plan, config, job.rank.line(), job.folder, source, host);
+  PairLoop loop(run, data,
+                {options.loss(),
+                 {pairs, options.shuffle, training.model.seed},
+                 job.batch_size,
+                 config.total_steps(),
+                 training_fingerprint});
   loop.score_reference(source, host.console);
   run.train(loop);
+}
+
+void run_pair_job(const PairOptions& options, const CommandLine& line, Host& host) {
+  run_offline_job(options, line, {{"beta", options.loss().beta}}, host,
+                  [&](const OfflineJob& job) { train_on_pairs(options, job, host); });
 }
 
 }  // namespace
@@ -72,13 +69,13 @@ void train_on_pairs(const PairOptions& options, const CommandLine& line, Host& h
 void run_dpo(const Arguments& arguments, Host& host) {
   const auto [options, line] = parse<DpoOptions>(
       {"dpo", "--model runs/sft/final --dataset pairs.jsonl --output-dir runs/dpo"}, arguments, host.files);
-  train_on_pairs(options, line, host);
+  run_pair_job(options, line, host);
 }
 
 void run_rm(const Arguments& arguments, Host& host) {
   const auto [options, line] = parse<RmOptions>(
       {"rm", "--model runs/sft/final --dataset pairs.jsonl --output-dir runs/rm"}, arguments, host.files);
-  train_on_pairs(options, line, host);
+  run_pair_job(options, line, host);
 }
 
 }  // namespace onefold

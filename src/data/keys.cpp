@@ -57,6 +57,12 @@ const Json& field_at(const Json& object, const std::string& path) {
   return field_at(field(object, path.substr(0, dot)), path.substr(dot + 1));
 }
 
+std::string first_present(const Json& object, std::span<const char* const> paths) {
+  const auto found =
+      std::ranges::find_if(paths, [&](const char* path) { return !field_at(object, path).is_null(); });
+  return found == paths.end() ? "" : *found;
+}
+
 std::string key_list(const Json& object) {
   constexpr size_t kMostKeys = 20;
   std::vector<std::string> keys;

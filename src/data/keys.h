@@ -49,6 +49,8 @@ const Json& field(const Json& object, const std::string& key);
 bool has_key(const Json& object, std::string_view key);
 // "a.b" reaches into an object.
 const Json& field_at(const Json& object, const std::string& path);
+// The first of `paths` that holds a value. Empty if none does.
+std::string first_present(const Json& object, std::span<const char* const> paths);
 
 // The object's keys, quoted, for a message.
 std::string key_list(const Json& object);

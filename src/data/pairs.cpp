@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "data/examples.h"
-#include "data/masks.h"
 #include "data/row_checks.h"
 
 namespace onefold {
@@ -15,12 +14,6 @@ constexpr std::array kChosenKeys{"chosen_ids", "chosen", "chosen_messages", "cho
 constexpr std::array kRejectedKeys{"rejected_ids", "rejected", "rejected_messages", "rejected_response"};
 constexpr std::array kContextKeys{"messages", "conversations", "instruction", "prompt",
                                   "question", "query",         "input"};
-
-// Empty if there is none.
-std::string first_present(const Json& row, std::span<const char* const> keys) {
-  const auto found = std::ranges::find_if(keys, [&](const char* key) { return !field(row, key).is_null(); });
-  return found == keys.end() ? "" : *found;
-}
 
 [[noreturn]] void reject_equal_answers() { reject_row("the chosen and the rejected answer are the same"); }
 [[noreturn]] void reject_empty_answer(bool is_chosen) {
@@ -173,10 +166,7 @@ bool is_pair(const Json& row) {
 
 Pair pair_of(Fields& row, const Encoder& encoder, const PairRules& rules) {
   refuse_media(row.row(), "the row");
-  for (const auto& [key, value] : row.row().items()) {
-    if (is_mask_key(key) && !is_blank(value) && as_flag(value) != true)
-      refuse("the row has {}, but every pair is trained alike; drop the key", to_text(key));
-  }
+  refuse_weights(row.row(), "pair", "drop the key");
   const double margin = rules.scores_whole ? margin_of(row) : 0;
   Pair pair;
   try {

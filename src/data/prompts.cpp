@@ -9,12 +9,6 @@
 namespace onefold {
 namespace {
 
-std::string detect_key(const Json& row, std::span<const char* const> candidates) {
-  const auto found =
-      std::ranges::find_if(candidates, [&](const char* key) { return !field_at(row, key).is_null(); });
-  return found == candidates.end() ? "" : *found;
-}
-
 Prompt prompt_of_ids(const TokenIds& ids, Json label, const Encoder& encoder, const PromptRules& rules) {
   Prompt prompt{.tokens = ids,
                 .content = encoder.decode(ids, /*keep_special_tokens=*/false),
@@ -26,7 +20,7 @@ Prompt prompt_of_ids(const TokenIds& ids, Json label, const Encoder& encoder, co
 }
 
 Prompt encode_prompt(Fields& row, Json label, const Encoder& encoder, const PromptRules& rules) {
-  const std::string key = rules.input_key.empty() ? detect_key(row.row(), kPromptKeys) : rules.input_key;
+  const std::string key = rules.input_key.empty() ? first_present(row.row(), kPromptKeys) : rules.input_key;
   const Json& input = row.read(key);
   if (input.is_null() && rules.needs_prompt) {
     refuse(R"(the row has no "{}", only {}; name the prompt's key with --input-key)",
@@ -66,7 +60,7 @@ Prompt encode_prompt(Fields& row, Json label, const Encoder& encoder, const Prom
 // A null "label" is a missing label, and no reason to take another column.
 std::string label_key_of(const Json& row, const std::string& named) {
   if (!named.empty()) return named;
-  return has_key(row, "label") ? "label" : detect_key(row, kLabelKeys);
+  return has_key(row, "label") ? "label" : first_present(row, kLabelKeys);
 }
 
 }  // namespace
@@ -78,7 +72,8 @@ const Json& label_of(const Json& row, const std::string& key) {
 Prompt prompt_of(const Json& row, Fields& text, int64_t index, const Encoder& encoder,
                  const PromptRules& rules) {
   refuse_media(text.row(), "the row");
-  if (rules.refuses_weights) refuse_weights(text.row());
+  if (rules.refuses_weights)
+    refuse_weights(text.row(), "prompt", "drop the key, or read it in a reward of your own");
   text.read(label_key_of(row, rules.label_key));
   Prompt prompt;
   try {

@@ -33,12 +33,10 @@ void refuse_media(const Json& object, const std::string& where) {
   }
 }
 
-void refuse_weights(const Json& row) {
+void refuse_weights(const Json& row, std::string_view kind, std::string_view remedy) {
   for (const auto& [key, value] : row.items()) {
     if (!is_mask_key(key) || is_blank(value) || as_flag(value) == true) continue;
-    refuse(
-        "the row has {}, but every prompt is trained alike; drop the key, or read it in a reward of your own",
-        to_text(key));
+    refuse("the row has {}, but every {} is trained alike; {}", to_text(key), kind, remedy);
   }
 }
 

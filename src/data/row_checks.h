@@ -8,8 +8,8 @@ namespace onefold {
 
 // Also of a message. `where` names the object.
 void refuse_media(const Json& object, const std::string& where);
-// For prompts, whose other keys only a user's reward could read.
-void refuse_weights(const Json& row);
+// For a `kind` of row that has no masks: a prompt or a pair.
+void refuse_weights(const Json& row, std::string_view kind, std::string_view remedy);
 // Rows for DPO and KTO. `conversation` is what would be trained, or null for a row in no chat format.
 void refuse_preferences(Fields& row, const Conversation* conversation);
 

@@ -37,9 +37,8 @@ class Decoder {
   Tensor decode(const Tensor& tokens, const Tensor& positions, SequenceState& state,
                 const ops::EngineRows& rows) const;
 
-  const ops::Weight& head() const {
-    return head_;
-  }  // [own vocabulary, hidden], or a reward model's [1, hidden]
+  // [own vocabulary, hidden], or a reward model's [1, hidden].
+  const ops::Weight& head() const { return head_; }
   const ops::VocabularySplit& vocabulary() const { return vocabulary_; }
   ops::TokenSplit split_of(const Batch& batch) const { return {mesh()[Axis::kTensor], batch.size()}; }
   const ModelSpec& spec() const { return spec_; }

@@ -7,10 +7,9 @@
 namespace onefold {
 namespace {
 
-void run_without_gradient(const Reference::Loaded& loaded, PairObjective& objective) {
-  run_forward(
-      *loaded.model, objective.own_passes(), loaded.options,
-      [&](const MicroBatch& micro, const Tensor& hidden) { objective.apply(*loaded.model, micro, hidden); });
+void run_without_gradient(const Decoder& model, PairObjective& objective) {
+  run_forward(model, objective.own_passes(), {},
+              [&](const MicroBatch& micro, const Tensor& hidden) { objective.apply(model, micro, hidden); });
 }
 
 }  // namespace
@@ -46,7 +45,7 @@ PairObjective PairLoop::objective_of(const PairBatch& batch) const {
 
 void PairLoop::score_reference(ModelSource& source, Console& console) {
   if (!config_.loss.needs_reference()) return;
-  reference_.emplace_back("training", data_.training.size(), fingerprint(data_.training));
+  reference_.emplace_back("training", data_.training.size(), config_.training_fingerprint);
   if (data_.validation)
     reference_.emplace_back("validation", data_.validation->size(), fingerprint(*data_.validation));
   if (const auto& checkpoint = run_.folder().resumed()) {
@@ -62,16 +61,14 @@ void PairLoop::score_reference(ModelSource& source, Console& console) {
   if (!starting_model_.empty() && starting_model_ != digest) {
     refuse(
         "--resume: more pairs need the reference's log-probs, and --model or --adapter has other weights "
-        "than "
-        "when the run started; pass the same ones");
+        "than when the run started; pass the same ones");
   }
   starting_model_ = digest;
   const Stopwatch watch;
-  const Reference::Loaded start = Reference(run_.model(), /*with_adapter=*/true).load();
   for (int64_t done = 0; const PairBatch& batch : batches) {
     console.progress("reference batch", done++, std::ssize(batches), "");
     PairObjective objective = objective_of(batch);
-    run_without_gradient(start, objective);
+    run_without_gradient(run_.model(), objective);
     reference_[batch.split].set(batch.pairs, objective.scores());
   }
   console.progress("reference batch", std::ssize(batches), std::ssize(batches), "");
@@ -95,11 +92,10 @@ void PairLoop::train() {
 
 Json PairLoop::evaluate() {
   if (!data_.validation) return Json::object();
-  const Reference::Loaded present = Reference(run_.model(), /*with_adapter=*/true).load();
   PairObjective::Sums sums;
   for (const PairBatch& batch : validation_batches()) {
     PairObjective objective = objective_of(batch);
-    run_without_gradient(present, objective);
+    run_without_gradient(run_.model(), objective);
     sums += objective.sums();
   }
   Json metrics = sums.metrics("eval", config_.loss);

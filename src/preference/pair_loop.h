@@ -5,7 +5,6 @@
 #include "preference/reference_scores.h"
 #include "run/splits.h"
 #include "run/training_run.h"
-#include "train/reference.h"
 
 namespace onefold {
 
@@ -17,6 +16,7 @@ class PairLoop final : public Job {
     DataOrder order;
     int64_t batch_size;
     int64_t steps;
+    std::string training_fingerprint;
   };
 
   PairLoop(TrainingRun& run, const Splits<Pair>& data, Config config)

@@ -18,8 +18,7 @@ void ReferenceScores::set(const Shape& pairs, const std::vector<float>& scores) 
 }
 
 StateTensor ReferenceScores::tensor() const {
-  const Tensor values = to_tensor(scores_, at::kCPU).view({-1, 2});
-  return {name_, values.sizes().vec(), Region::whole(values.sizes().vec()), values};
+  return StateTensor::whole(name_, to_tensor(scores_, at::kCPU).view({-1, 2}));
 }
 
 void ReferenceScores::restore(const Json& state, const Checkpoint& checkpoint) {

@@ -209,8 +209,7 @@ void Concerns::judge_pairs(const Json& metrics, bool is_last) {
   set("Chosen answers are becoming unlikely", now > before + kNatsLost, [&] {
     return formatted(
         "the loss per token of the chosen answers has risen from {:.3g} to {:.3g}, so the model is leaving "
-        "both "
-        "answers behind; pass --rpo-alpha 1, or lower --lr",
+        "both answers behind; pass --rpo-alpha 1, or lower --lr",
         before, now);
   });
 }

@@ -42,7 +42,6 @@ void Round::add(const std::vector<AnswerGroup>& groups) {
         Trajectory own = for_training(branch, /*with_routes=*/true);
         own.finish_reason = whole.finish_reason;
         own.raw_reward = rules_.needs_rewards || whole.episode.has_failed ? whole.raw_reward : 0;
-        own.advantage = whole.advantage;
         experiences_.push_back({std::move(own)});
       });
     }

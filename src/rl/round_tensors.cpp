@@ -27,10 +27,6 @@ void for_each_list(const auto& visit) {
     visit(name, at::kFloat, [name](auto& one) -> auto& { return stream_in(one, name); });
 }
 
-StateTensor whole(std::string name, const Tensor& values) {
-  return {std::move(name), values.sizes().vec(), Region::whole(values.sizes().vec()), values};
-}
-
 // Four hexadecimal digits each.
 std::vector<uint16_t> routes_from(std::string_view text) {
   constexpr size_t kDigits = 4;
@@ -73,7 +69,7 @@ std::vector<StateTensor> round_tensors(const std::vector<Experience>& experience
                    {static_cast<double>(answer.group), static_cast<double>(answer.sample),
                     answer.truncated() ? 1.0 : 0.0, answer.advantage, answer.raw_reward.value_or(NAN)});
   }
-  std::vector tensors{whole(kScalars, to_tensor(scalars, at::kCPU).view({-1, kScalarCount}))};
+  std::vector tensors{StateTensor::whole(kScalars, to_tensor(scalars, at::kCPU).view({-1, kScalarCount}))};
   for_each_list([&](const std::string& name, DType dtype, const auto& list_of) {
     Shape lengths;
     for (const Experience& experience : experiences) lengths.push_back(std::ssize(list_of(experience)));
@@ -82,8 +78,8 @@ std::vector<StateTensor> round_tensors(const std::vector<Experience>& experience
     char* next = static_cast<char*>(values.data_ptr());
     for (const Experience& experience : experiences)
       next = std::ranges::copy(bytes_of(list_of(experience)), next).out;
-    tensors.push_back(whole("round/" + name, values));
-    tensors.push_back(whole("round/" + name + ".lengths", to_tensor(lengths, at::kCPU)));
+    tensors.push_back(StateTensor::whole("round/" + name, values));
+    tensors.push_back(StateTensor::whole("round/" + name + ".lengths", to_tensor(lengths, at::kCPU)));
   });
   return tensors;
 }

@@ -22,8 +22,7 @@ void check_same_tokens(const Encoder& student, const Encoder& teacher) {
   };
   refuse(
       "--teacher-model has another vocabulary: the token {} is {} in its tokenizer and {} in the student's; "
-      "use a "
-      "teacher with the same tokenizer, or train with sft on the answers that it generates",
+      "use a teacher with the same tokenizer, or train with sft on the answers that it generates",
       to_text(token), id_in(theirs), id_in(ours));
 }
 
@@ -34,19 +33,17 @@ std::optional<TokenId> end_token_of(const Encoder& encoder) {
 }  // namespace
 
 TeacherText::TeacherText(const Encoder& student, Encoder teacher, const Prompt& example, bool has_episodes)
-    : encoder_(std::move(teacher)), stop_tokens_(student.stop_tokens()) {
+    : encoder_(std::move(teacher)), has_episodes_(has_episodes), stop_tokens_(student.stop_tokens()) {
   check_same_tokens(student, encoder_);
-  const bool has_other_template = !prompt_for(example).empty();
+  const bool has_other_template = !in_own_template(example).empty();
   const bool ends_turns_otherwise = encoder_.usual_end_token() != student.usual_end_token();
   // A base model often has its instruct model's template, and still ends with a token of its own.
   if (ends_turns_otherwise || end_token_of(encoder_) != end_token_of(student))
     own_end_ = encoder_.usual_end_token();
-  has_episodes_ = has_episodes;
   if (has_episodes && (has_other_template || ends_turns_otherwise)) {
     refuse(
         "--teacher-model has another {} than the student, and an episode's ids cannot be rendered again; "
-        "give "
-        "both the same one",
+        "give both the same one",
         ends_turns_otherwise ? "end token" : "chat template");
   }
   if (has_other_template) note("teacher  has another chat template, and reads each prompt in its own");
@@ -59,7 +56,11 @@ TeacherText::TeacherText(const Encoder& student, Encoder teacher, const Prompt& 
 }
 
 TokenIds TeacherText::prompt_for(const Prompt& prompt) const {
-  if (has_episodes_ || encoder_.chat_template() == nullptr || prompt.template_variables.is_null()) return {};
+  return has_episodes_ ? TokenIds() : in_own_template(prompt);
+}
+
+TokenIds TeacherText::in_own_template(const Prompt& prompt) const {
+  if (encoder_.chat_template() == nullptr || prompt.template_variables.is_null()) return {};
   TokenIds tokens = encoder_.prompt({prompt.messages, prompt.template_variables});
   return tokens == prompt.tokens ? TokenIds() : tokens;
 }

@@ -19,8 +19,10 @@ class TeacherText {
   Dealt as_read(Dealt dealt, int64_t words) const;
 
  private:
+  TokenIds in_own_template(const Prompt& prompt) const;
+
   Encoder encoder_;
-  bool has_episodes_ = false;
+  bool has_episodes_;
   std::set<TokenId> stop_tokens_;
   std::optional<TokenId> own_end_;  // where it is not the student's
 };

@@ -21,8 +21,7 @@ HeadSteps steps_of(const Decoder& model) {
   return {model.spec(), model.head().value.element_size(), model.vocabulary().group.size()};
 }
 
-}  // namespace
-
+// The head takes a chunk of rows at a time, so that a batch's logits never exist at once.
 std::vector<Slice> head_chunks(const Decoder& model, int64_t rows) {
   const int64_t chunk = steps_of(model).chunk;
   std::vector<Slice> chunks;
@@ -30,6 +29,8 @@ std::vector<Slice> head_chunks(const Decoder& model, int64_t rows) {
     chunks.push_back({begin, std::min(chunk, rows - begin)});
   return chunks;
 }
+
+}  // namespace
 
 Tensor backpropagate_head(const Decoder& model, const Tensor& hidden,
                           const std::function<Tensor(Slice rows)>& logits_gradient) {

@@ -6,9 +6,6 @@
 
 namespace onefold {
 
-// The head takes a chunk of rows at a time, so that a batch's logits never exist at once.
-std::vector<Slice> head_chunks(const Decoder& model, int64_t rows);
-
 // Asks for the gradient of each chunk's logits in turn. Adds to the head's own gradient, and returns this
 // rank's term of that of `hidden`.
 Tensor backpropagate_head(const Decoder& model, const Tensor& hidden,

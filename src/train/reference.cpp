@@ -20,10 +20,10 @@ Reference::Reference(ModelSpec spec, const WeightSource& weights, const Mesh& me
   }
 }
 
-Reference::Reference(const Decoder& trained, bool with_adapter)
+Reference::Reference(const Decoder& trained)
     : spec_(trained.spec()),
       mesh_(trained.mesh()),
-      resident_{{std::shared_ptr<void>(), &trained}, {.use_adapters = with_adapter}} {}
+      resident_{{std::shared_ptr<void>(), &trained}, {.use_adapters = false}} {}
 
 std::shared_ptr<Decoder> Reference::allocate() const {
   return std::make_shared<Decoder>(spec_, std::nullopt, Trainable::kNothing, Placement{mesh_});

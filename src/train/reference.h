@@ -4,7 +4,7 @@
 
 namespace onefold {
 
-// A frozen model on the trainer's ranks, sharded as the trainer is: the reference of a KL term or of DPO, a
+// A frozen model on the trainer's ranks, sharded as the trainer is: the reference of a KL term, a
 // teacher, or a reward model.
 class Reference {
  public:
@@ -16,8 +16,8 @@ class Reference {
 
   // With weights of its own. If it `offloads`, they are in host memory between uses.
   Reference(ModelSpec spec, const WeightSource& weights, const Mesh& mesh, bool offloads);
-  // Takes no memory. With LoRA, the base without its adapter is frozen; any model is until its first step.
-  Reference(const Decoder& trained, bool with_adapter);
+  // For LoRA, where the base without its adapter is frozen. Takes no memory.
+  explicit Reference(const Decoder& trained);
 
   const ModelSpec& spec() const { return spec_; }
   const Mesh& mesh() const { return mesh_; }

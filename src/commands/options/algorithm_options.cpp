@@ -73,8 +73,7 @@ void AlgorithmOptions::declare_policy_loss(Parser& parser) {
       .one_of(names_in(estimators()));
   add("scale-rewards", scale,
       "Divide advantages by the standard deviation of the group's rewards, the round's rewards, or the "
-      "round's "
-      "advantages (default: the estimator's)")
+      "round's advantages (default: the estimator's)")
       .one_of(names_in(scales()));
   add("disable-grpo-std-normalization", no_std_normalization, "The same as --scale-rewards none");
   add("normalize-advantages", whitens,
