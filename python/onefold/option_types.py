@@ -15,6 +15,8 @@ class Sft(TypedDict, total=False):
     model: Path | None
     adapter: Path | None
     hub: str | None
+    rope_scaling: str | None
+    max_model_len: int | None
     random_init: bool | None
     seed: int | None
     dataset: Data | None
@@ -86,6 +88,7 @@ class Sft(TypedDict, total=False):
     fully_async: bool | None
     tensor_model_parallel_size: int | None
     pipeline_model_parallel_size: int | None
+    context_parallel_size: int | None
     expert_model_parallel_size: int | None
     decoder_first_pipeline_num_layers: int | None
     decoder_last_pipeline_num_layers: int | None
@@ -98,6 +101,8 @@ class Dpo(TypedDict, total=False):
     model: Path | None
     adapter: Path | None
     hub: str | None
+    rope_scaling: str | None
+    max_model_len: int | None
     random_init: bool | None
     seed: int | None
     dataset: Data | None
@@ -167,6 +172,7 @@ class Dpo(TypedDict, total=False):
     fully_async: bool | None
     tensor_model_parallel_size: int | None
     pipeline_model_parallel_size: int | None
+    context_parallel_size: int | None
     expert_model_parallel_size: int | None
     decoder_first_pipeline_num_layers: int | None
     decoder_last_pipeline_num_layers: int | None
@@ -183,6 +189,8 @@ class Rm(TypedDict, total=False):
     model: Path | None
     adapter: Path | None
     hub: str | None
+    rope_scaling: str | None
+    max_model_len: int | None
     random_init: bool | None
     seed: int | None
     dataset: Data | None
@@ -252,6 +260,7 @@ class Rm(TypedDict, total=False):
     fully_async: bool | None
     tensor_model_parallel_size: int | None
     pipeline_model_parallel_size: int | None
+    context_parallel_size: int | None
     expert_model_parallel_size: int | None
     decoder_first_pipeline_num_layers: int | None
     decoder_last_pipeline_num_layers: int | None
@@ -265,6 +274,8 @@ class Distill(TypedDict, total=False):
     model: Path | None
     adapter: Path | None
     hub: str | None
+    rope_scaling: str | None
+    max_model_len: int | None
     random_init: bool | None
     seed: int | None
     prompt_data: Data | None
@@ -382,6 +393,7 @@ class Distill(TypedDict, total=False):
     ray_address: str | None
     tensor_model_parallel_size: int | None
     pipeline_model_parallel_size: int | None
+    context_parallel_size: int | None
     expert_model_parallel_size: int | None
     decoder_first_pipeline_num_layers: int | None
     decoder_last_pipeline_num_layers: int | None
@@ -394,6 +406,8 @@ class Grpo(TypedDict, total=False):
     model: Path | None
     adapter: Path | None
     hub: str | None
+    rope_scaling: str | None
+    max_model_len: int | None
     random_init: bool | None
     seed: int | None
     prompt_data: Data | None
@@ -540,6 +554,7 @@ class Grpo(TypedDict, total=False):
     ray_address: str | None
     tensor_model_parallel_size: int | None
     pipeline_model_parallel_size: int | None
+    context_parallel_size: int | None
     expert_model_parallel_size: int | None
     decoder_first_pipeline_num_layers: int | None
     decoder_last_pipeline_num_layers: int | None
@@ -552,6 +567,8 @@ class Generate(TypedDict, total=False):
     model: Path | None
     adapter: Path | None
     hub: str | None
+    rope_scaling: str | None
+    max_model_len: int | None
     random_init: bool | None
     seed: int | None
     prompt_data: Data | None
@@ -616,6 +633,7 @@ class Generate(TypedDict, total=False):
     fully_async: bool | None
     tensor_model_parallel_size: int | None
     pipeline_model_parallel_size: int | None
+    context_parallel_size: int | None
     expert_model_parallel_size: int | None
     decoder_first_pipeline_num_layers: int | None
     decoder_last_pipeline_num_layers: int | None
@@ -635,9 +653,10 @@ class Serve(TypedDict, total=False):
     model: Path | None
     adapter: Path | None
     hub: str | None
+    rope_scaling: str | None
+    max_model_len: int | None
     random_init: bool | None
     seed: int | None
-    max_model_len: int | None
     rollout_max_running: int | None
     rollout_prefill_tokens: int | None
     kv_pool_tokens: int | None
@@ -662,6 +681,7 @@ class Serve(TypedDict, total=False):
     fully_async: bool | None
     tensor_model_parallel_size: int | None
     pipeline_model_parallel_size: int | None
+    context_parallel_size: int | None
     expert_model_parallel_size: int | None
     decoder_first_pipeline_num_layers: int | None
     decoder_last_pipeline_num_layers: int | None
@@ -679,9 +699,10 @@ class Chat(TypedDict, total=False):
     model: Path | None
     adapter: Path | None
     hub: str | None
+    rope_scaling: str | None
+    max_model_len: int | None
     random_init: bool | None
     seed: int | None
-    max_model_len: int | None
     rollout_max_running: int | None
     rollout_prefill_tokens: int | None
     kv_pool_tokens: int | None
@@ -706,6 +727,7 @@ class Chat(TypedDict, total=False):
     fully_async: bool | None
     tensor_model_parallel_size: int | None
     pipeline_model_parallel_size: int | None
+    context_parallel_size: int | None
     expert_model_parallel_size: int | None
     decoder_first_pipeline_num_layers: int | None
     decoder_last_pipeline_num_layers: int | None
@@ -718,6 +740,8 @@ class Score(TypedDict, total=False):
     model: Path | None
     adapter: Path | None
     hub: str | None
+    rope_scaling: str | None
+    max_model_len: int | None
     random_init: bool | None
     seed: int | None
     dataset: Data | None
@@ -753,6 +777,7 @@ class Score(TypedDict, total=False):
     fully_async: bool | None
     tensor_model_parallel_size: int | None
     pipeline_model_parallel_size: int | None
+    context_parallel_size: int | None
     expert_model_parallel_size: int | None
     decoder_first_pipeline_num_layers: int | None
     decoder_last_pipeline_num_layers: int | None
@@ -765,6 +790,8 @@ class Inspect(TypedDict, total=False):
     model: Path | None
     adapter: Path | None
     hub: str | None
+    rope_scaling: str | None
+    max_model_len: int | None
     random_init: bool | None
     seed: int | None
     dataset: Data | None
@@ -799,6 +826,7 @@ class Inspect(TypedDict, total=False):
     fully_async: bool | None
     tensor_model_parallel_size: int | None
     pipeline_model_parallel_size: int | None
+    context_parallel_size: int | None
     expert_model_parallel_size: int | None
     decoder_first_pipeline_num_layers: int | None
     decoder_last_pipeline_num_layers: int | None
@@ -851,6 +879,7 @@ class Doctor(TypedDict, total=False):
     fully_async: bool | None
     tensor_model_parallel_size: int | None
     pipeline_model_parallel_size: int | None
+    context_parallel_size: int | None
     expert_model_parallel_size: int | None
     decoder_first_pipeline_num_layers: int | None
     decoder_last_pipeline_num_layers: int | None
@@ -900,6 +929,7 @@ class Bench(TypedDict, total=False):
     fully_async: bool | None
     tensor_model_parallel_size: int | None
     pipeline_model_parallel_size: int | None
+    context_parallel_size: int | None
     expert_model_parallel_size: int | None
     decoder_first_pipeline_num_layers: int | None
     decoder_last_pipeline_num_layers: int | None

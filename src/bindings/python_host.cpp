@@ -110,7 +110,7 @@ struct PythonAscendRuntime final : ascend::Runtime, PythonObject {
 struct PythonGraph final : Graph, PythonObject {
   using PythonObject::PythonObject;
 
-  void replay(const Shape& host_lengths) override { call("replay", host_lengths); }
+  void replay(const std::vector<Shape>& host_lengths) override { call("replay", host_lengths); }
 };
 
 struct PythonGraphPool final : GraphPool, PythonObject {

@@ -57,7 +57,8 @@ std::string Dialogue::try_to_render(const Json& messages) const {
 void Dialogue::check_has_tools() const {
   if (syntax_ != CallSyntax::kNone) return;
   refuse(
-      "the model's chat template has no tool calls in Hermes', Qwen3.5's or Llama 3's syntax; use a model "
+      "the model's chat template has no tool calls in Hermes', Qwen3.5's, GLM's or Llama 3's syntax; use a "
+      "model "
       "that has, or put such a chat_template.jinja into the model's folder");
 }
 
@@ -112,7 +113,10 @@ TokenIds Dialogue::between_turns(const Json& last, TokenId last_token, const Jso
       stop_texts_, [&](const std::string& text) { return rest.substr(0, end).ends_with(text); });
   // With that token in front, since a tokenizer may treat the start of a text differently.
   TokenIds tokens = encoder_.rendered(std::string(rest.substr(end - stop.size())));
-  if (is_stop_token(last_token)) tokens.erase(tokens.begin());
+  // Where that token opens the next turn, the model may have opened another's.
+  const bool is_sampled = encoder_.chat_template()->ends_turns_with_next_role() ? last_token == tokens.front()
+                                                                                : is_stop_token(last_token);
+  if (is_sampled) tokens.erase(tokens.begin());
   return tokens;
 }
 

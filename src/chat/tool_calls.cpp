@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "base/numbers.h"
 #include "base/text.h"
@@ -101,8 +102,18 @@ std::optional<std::string> take_tag(std::string_view& text, std::string_view ope
   return name;
 }
 
+// Takes a value and its `closing` tag off the text. A value may quote that tag, so it ends only where the
+// `next` opening follows, or nothing but `last`.
+std::optional<std::string_view> take_value(std::string_view& text, std::string_view closing,
+                                           std::string_view next, std::string_view last) {
+  for (size_t end = text.find(closing); end != kNowhere; end = text.find(closing, end + 1)) {
+    const std::string_view rest = trimmed(text.substr(end + closing.size()));
+    if (rest == last || rest.starts_with(next)) return std::exchange(text, rest).substr(0, end);
+  }
+  return std::nullopt;
+}
+
 std::optional<ToolCall> parse_xml_call(std::string_view body, const Json& tools) {
-  constexpr std::string_view kParameterEnd = "</parameter>";
   constexpr std::string_view kFunctionEnd = "</function>";
   const std::optional<std::string> name = take_tag(body, "<function=");
   if (!name) return std::nullopt;
@@ -110,22 +121,37 @@ std::optional<ToolCall> parse_xml_call(std::string_view body, const Json& tools)
   for (body = trimmed(body); body != kFunctionEnd;) {
     const std::optional<std::string> parameter = take_tag(body, "<parameter=");
     if (!parameter) return std::nullopt;
-    // A value may quote the tag that ends it.
-    size_t end = body.find(kParameterEnd);
-    std::string_view rest;
-    for (; end != kNowhere; end = body.find(kParameterEnd, end + 1)) {
-      rest = trimmed(body.substr(end + kParameterEnd.size()));
-      if (rest == kFunctionEnd || rest.starts_with("<parameter=")) break;
-    }
-    if (end == kNowhere) return std::nullopt;
+    auto value = take_value(body, "</parameter>", "<parameter=", kFunctionEnd);
+    if (!value) return std::nullopt;
     // One newline a side is the template's. Any more belong to the value, which may be code.
-    std::string_view value = body.substr(0, end);
-    if (value.starts_with('\n')) value.remove_prefix(1);
-    if (value.ends_with('\n')) value.remove_suffix(1);
-    members.push_back(to_text(*parameter) + ": " + as_json_value(value, types_of(tools, *name, *parameter)));
-    body = rest;
+    if (value->starts_with('\n')) value->remove_prefix(1);
+    if (value->ends_with('\n')) value->remove_suffix(1);
+    members.push_back(to_text(*parameter) + ": " + as_json_value(*value, types_of(tools, *name, *parameter)));
   }
   return ToolCall{*name, "{" + joined(members, ", ") + "}"};
+}
+
+std::optional<ToolCall> parse_glm_call(std::string_view body, const Json& tools) {
+  constexpr std::string_view kKey = "<arg_key>";
+  constexpr std::string_view kKeyEnd = "</arg_key>";
+  constexpr std::string_view kValue = "<arg_value>";
+  constexpr std::string_view kValueEnd = "</arg_value>";
+  const size_t name_end = std::min(body.find(kKey), body.size());
+  const std::string name(trimmed(body.substr(0, name_end)));
+  if (name.empty() || name.find_first_of("<>{} \t\r\n") != kNowhere) return std::nullopt;
+  std::vector<std::string> members;
+  for (body.remove_prefix(name_end); !body.empty();) {
+    const size_t key_end = body.find(kKeyEnd);
+    if (key_end == kNowhere) return std::nullopt;
+    const std::string key(trimmed(body.substr(kKey.size(), key_end - kKey.size())));
+    body = trimmed(body.substr(key_end + kKeyEnd.size()));
+    if (!body.starts_with(kValue)) return std::nullopt;
+    body.remove_prefix(kValue.size());
+    const auto value = take_value(body, kValueEnd, kKey, "");
+    if (!value) return std::nullopt;
+    members.push_back(to_text(key) + ": " + as_json_value(*value, types_of(tools, name, key)));
+  }
+  return ToolCall{name, "{" + joined(members, ", ") + "}"};
 }
 
 }  // namespace
@@ -156,6 +182,7 @@ bool is_too_intricate(std::string_view json) {
 CallSyntax syntax_of(std::string_view printed, const std::string& name) {
   const auto has = [&](const std::string& part) { return printed.find(part) != kNowhere; };
   if (has(kCallStart) && has("<function=" + name + ">")) return CallSyntax::kXml;
+  if (has(kCallStart + name) && has("<arg_key>")) return CallSyntax::kGlm;
   if (!has(to_text(name))) return CallSyntax::kNone;
   if (has(kCallStart) && has(R"("arguments")")) return CallSyntax::kHermes;
   return has(R"("parameters")") ? CallSyntax::kLlama : CallSyntax::kNone;
@@ -164,6 +191,7 @@ CallSyntax syntax_of(std::string_view printed, const std::string& name) {
 std::optional<ToolCall> parse_call(std::string_view body, CallSyntax syntax, const Json& tools) {
   const std::string text = as_valid_utf8(trimmed(body));
   if (syntax == CallSyntax::kXml) return parse_xml_call(text, tools);
+  if (syntax == CallSyntax::kGlm) return parse_glm_call(text, tools);
   return parse_json_call(text, syntax == CallSyntax::kLlama ? "parameters" : "arguments");
 }
 

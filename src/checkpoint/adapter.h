@@ -33,8 +33,10 @@ bool is_of_a_reward_model(const fs::path& adapter);
 // adapter_config.json for a LoRA on `base_name`.
 Json adapter_config(const LoraSpec& lora, const ModelSpec& base, const std::string& base_name);
 LoraSpec lora_from_config(const Json& config);
+// Of a config that adapter_config() has made.
+std::set<std::string> modules_of(const Json& config, const ModelSpec& base);
 
-// `factors` carry the names of their Parameters, under either root.
+// `factors` carry PEFT's names without their prefix, under either root.
 void write_adapter(const fs::path& folder, const ModelSpec& base, const Json& config,
                    std::vector<TensorSource> factors);
 

@@ -1,16 +1,16 @@
 #include "checkpoint/export.h"
 
 #include "checkpoint/adapter.h"
+#include "checkpoint/expert_factors.h"
 
 namespace onefold {
 namespace {
 
-std::vector<TensorSource> tensors_of(const Export& contents, ParameterKind kind,
-                                     const WeightSource& weights) {
+std::vector<TensorSource> tensors_of(const Export& contents, bool of_adapter, const WeightSource& weights) {
   std::vector<TensorSource> tensors;
   for (const Parameter& each : contents.model.parameters()) {
     // A score head belongs to both the model and its adapter.
-    if (each.kind != kind && each.name != kScoreName) continue;
+    if ((each.kind == ParameterKind::kAdapter) != of_adapter && each.name != kScoreName) continue;
     const Parameter* const parameter = &each;
     const DType dtype = contents.naming.in_fp32.contains(parameter->name) ? at::kFloat : contents.dtype;
     for (const StoredTensor& stored : contents.naming.tensors_of(*parameter)) {
@@ -75,7 +75,7 @@ void export_model(const fs::path& folder, const Export& contents, int64_t shard_
   const std::optional<LoraSpec>& lora = contents.model.lora();
   const WeightSource weights =
       lora ? with_adapter_merged(contents.weights, contents.weights, *lora) : contents.weights;
-  std::vector<TensorSource> tensors = tensors_of(contents, ParameterKind::kBase, weights);
+  std::vector<TensorSource> tensors = tensors_of(contents, /*of_adapter=*/false, weights);
   const World& world = contents.model.mesh().world();
   if (world.leads()) tensors.insert(tensors.end(), contents.carried.begin(), contents.carried.end());
   publish(folder, world, tensors, [&](const fs::path& staging) {
@@ -86,14 +86,17 @@ void export_model(const fs::path& folder, const Export& contents, int64_t shard_
 }
 
 void export_adapter(const fs::path& folder, const Export& contents) {
-  const std::vector<TensorSource> factors = tensors_of(contents, ParameterKind::kAdapter, contents.weights);
+  std::vector<TensorSource> factors = tensors_of(contents, /*of_adapter=*/true, contents.weights);
+  const LoraSpec lora = contents.model.lora().value_or(LoraSpec());
+  for (TensorSource& factor : factors) factor = to_peft_factor(factor, lora);
   publish(folder, contents.model.mesh().world(), factors, [&](const fs::path& staging) {
     write_adapter(staging, contents.model.spec(), contents.adapter_config, factors);
     contents.origin.write_tokenizer_files(staging);
     write_stop_tokens(staging, contents);
     if (!contents.base_digest.empty())
-      write_json(staging / kBaseRecordFile,
-                 {{"weights", contents.base_digest}, {"config", contents.origin.config()}});
+      write_json(staging / kBaseRecordFile, {{"weights", contents.base_digest},
+                                             {"config", contents.origin.config()},
+                                             {"rope_scaling", contents.rope_override}});
   });
 }
 

@@ -16,9 +16,10 @@ struct Export {
   Json adapter_config;
   std::set<TokenId> stop_tokens;  // with which it was taught to end an answer
   std::string base_digest;        // of the weights that an adapter was trained on, where it is known
+  Json rope_override;             // of those weights' config
 };
 
-// Beside an adapter: the "config" and the "weights" digest of its base.
+// Beside an adapter: the "config" and the "weights" digest of its base, and any "rope_scaling" of the run.
 constexpr const char* kBaseRecordFile = "base_model.json";
 constexpr int64_t kShardBytes = 5'000'000'000;
 

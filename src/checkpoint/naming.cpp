@@ -5,7 +5,7 @@
 namespace onefold {
 
 Naming Naming::usual_for(const ModelSpec& spec) {
-  return {spec.is_part_of_multimodal, spec.family != "qwen3_moe"};
+  return {spec.is_part_of_multimodal, spec.family.starts_with("qwen3_5") || spec.experts.count == 0};
 }
 
 Naming Naming::found_in(const TensorFiles& files, const Parameters& parameters) {

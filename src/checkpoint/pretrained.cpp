@@ -3,7 +3,9 @@
 #include <array>
 
 #include "base/error.h"
+#include "checkpoint/fp8.h"
 #include "device/backend.h"
+#include "model/families/rope.h"
 
 namespace onefold {
 namespace {
@@ -65,11 +67,33 @@ Pretrained::Pretrained(const fs::path& path)
     : folder_(fs::is_directory(path) ? path : fs::path()),
       config_path_(config_path_of(path)),
       config_(read_json_object(config_path_)),
-      spec_(ModelSpec::from_config(config_, config_path_.string())) {}
+      fp8_block_(take_fp8_block(config_, config_path_)) {
+  read_spec();
+}
+
+void Pretrained::read_spec() {
+  spec_ = ModelSpec::from_config(config_, config_path_.string());
+  if (context_ > spec_.max_positions) {
+    refuse("--max-model-len {} is beyond the model's context of {} tokens; lower it, or {}",
+           context_.value_or(0), spec_.max_positions,
+           rope_override_.is_null() ? "add --rope-scaling yarn" : R"(raise the "factor" of --rope-scaling)");
+  }
+  spec_.max_positions = context_.value_or(spec_.max_positions);
+}
+
+void Pretrained::set_context(const std::string& rope_scaling, std::optional<int64_t> tokens) {
+  if (!rope_scaling.empty()) {
+    Json& of_decoder = spec_.is_part_of_multimodal ? config_["text_config"] : config_;
+    rope_override_ = resolve_rope_scaling(rope_scaling, of_decoder, spec_.max_positions, tokens);
+    if (!rope_override_.is_null()) apply_rope_scaling(rope_override_, tokens, of_decoder);
+  }
+  context_ = tokens;
+  read_spec();
+}
 
 void Pretrained::add_score_head(std::optional<TokenId> padding) {
   config_ = as_reward_model(config_, or_null(padding));
-  spec_ = ModelSpec::from_config(config_, config_path_.string());
+  read_spec();
   has_new_score_head_ = true;
 }
 
@@ -130,7 +154,7 @@ TensorFiles Pretrained::open_weights() const {
     refuse("{} has no {}; save the model as safetensors (pickles are never loaded), or pass --random-init",
            folder_.string(), kModelWeightsFile);
   }
-  return files;
+  return dequantized(std::move(files), fp8_block_, folder_);
 }
 
 void Pretrained::write_side_files(const fs::path& destination, std::optional<DType> dtype) const {
@@ -141,6 +165,7 @@ void Pretrained::write_side_files(const fs::path& destination, std::optional<DTy
   };
   if (dtype) set_dtype(config);
   if (dtype && spec_.is_part_of_multimodal) set_dtype(config["text_config"]);
+  config.erase("auto_map");  // it names Python files, which are not copied
   make_directories(destination);
   write_json(destination / kConfigFile, config);
   if (folder_.empty()) return;

@@ -24,6 +24,11 @@ class Pretrained {
   // The end tokens of config.json and generation_config.json.
   TokenIds end_tokens() const;
 
+  // For --rope-scaling, which may be empty, and --max-model-len. Only with a scaling does the config change.
+  void set_context(const std::string& rope_scaling, std::optional<int64_t> tokens);
+  // What that has put into the config, or null.
+  const Json& rope_override() const { return rope_override_; }
+
   // From now on it is a reward model, whose score starts from random values.
   void add_score_head(std::optional<TokenId> padding);
   bool has_new_score_head() const { return has_new_score_head_; }
@@ -39,9 +44,14 @@ class Pretrained {
   Json generation_config_stopping_on(const std::set<TokenId>& tokens) const;
 
  private:
+  void read_spec();
+
   fs::path folder_;
   fs::path config_path_;
   Json config_;
+  Shape fp8_block_;
+  Json rope_override_;
+  std::optional<int64_t> context_;
   ModelSpec spec_;
   bool has_new_score_head_ = false;
 };

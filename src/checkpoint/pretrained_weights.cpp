@@ -16,6 +16,14 @@ bool are_equal(const TensorFiles& files, const std::string& first, const std::st
   return equal;
 }
 
+bool is_of_a_prediction_layer(const std::string& name, const ModelSpec& spec) {
+  constexpr int64_t kMostLayers = 64;
+  for (int64_t i = 0; i < std::min(spec.prediction_layers, kMostLayers); ++i) {
+    if (name.starts_with(formatted("model.layers.{}.", std::ssize(spec.layers) + i))) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 PretrainedWeights::PretrainedWeights(const Pretrained& pretrained, const Decoder& model)
@@ -28,7 +36,7 @@ PretrainedWeights::PretrainedWeights(const Pretrained& pretrained, const Decoder
   if (model.spec().is_reward_model) unused.erase(kHeadName);
   for (const Parameter& parameter : model.parameters()) {
     if (parameter.name == kScoreName ? pretrained.has_new_score_head()
-                                     : parameter.kind != ParameterKind::kBase)
+                                     : parameter.kind == ParameterKind::kAdapter)
       continue;
     for (auto& [name, shape, region] : naming_.tensors_of(parameter)) {
       // Of two tied tensors, some writers keep the head.
@@ -48,7 +56,7 @@ PretrainedWeights::PretrainedWeights(const Pretrained& pretrained, const Decoder
   }
   for (const std::string& name : unused) {
     if (name.ends_with(".rotary_emb.inv_freq")) continue;
-    if (with_plain_root(name).starts_with("model.layers.")) {
+    if (with_plain_root(name).starts_with("model.layers.") && !is_of_a_prediction_layer(name, model.spec())) {
       refuse("{} holds {}, which its config has no place for; make the two agree", folder.string(), name);
     }
     carried_.push_back(name);

@@ -21,10 +21,11 @@ constexpr int64_t kBytesBetweenSyncs = int64_t{1} << 30U;
 using Header = nlohmann::json;
 
 using DTypeCode = std::pair<std::string_view, DType>;
-constexpr std::array<DTypeCode, 10> kDTypeCodes{{{"F64", at::kDouble},
+constexpr std::array<DTypeCode, 11> kDTypeCodes{{{"F64", at::kDouble},
                                                  {"F32", at::kFloat},
                                                  {"F16", at::kHalf},
                                                  {"BF16", at::kBFloat16},
+                                                 {"F8_E4M3", at::kFloat8_e4m3fn},
                                                  {"I64", at::kLong},
                                                  {"I32", at::kInt},
                                                  {"I16", at::kShort},
@@ -111,7 +112,7 @@ void TensorFiles::open(const fs::path& path) {
       if (end < begin || end > data_size) damaged(*file, name + " lies beyond its end");
       if (end > begin) ranges.emplace_back(begin, end);
       if (end - begin != info.bytes()) damaged(*file, name + " has a size that its shape does not match");
-      if (!entries_.emplace(name, Entry{info, file, data_start + begin}).second) {
+      if (!entries_.emplace(name, Entry{info, file, data_start + begin, end - begin}).second) {
         refuse("{} holds {}, which another file holds too; remove the stale file", path.string(), name);
       }
     }
@@ -125,6 +126,7 @@ std::vector<std::string> TensorFiles::names() const { return names_in(entries_);
 
 Tensor TensorFiles::read(const std::string& name, const Shape& start, const Shape& shape) const {
   const Entry& entry = entries_.at(name);
+  if (entry.decode) return entry.decode(start, shape);
   const Shape& whole = entry.info.shape;
   Tensor tensor = at::empty(shape, entry.info.dtype);
   // The box is contiguous in the file from the last dimension on that it cuts.
@@ -155,6 +157,12 @@ Tensor TensorFiles::read_rows(const std::string& name, Slice rows) const {
   return read(name, start, shape);
 }
 
+void TensorFiles::present_as(const std::string& name, DType dtype, Decode decode) {
+  Entry& entry = entries_.at(name);
+  entry.info.dtype = dtype;
+  entry.decode = std::move(decode);
+}
+
 std::string TensorFiles::fingerprint() const {
   constexpr size_t kSampledTensors = 256;
   constexpr int64_t kSampledBytes = 1024;
@@ -162,7 +170,7 @@ std::string TensorFiles::fingerprint() const {
   for (size_t index = 0; const auto& [name, entry] : entries_) {
     checksum.add(name);
     if (index++ % ((entries_.size() / kSampledTensors) + 1) != 0) continue;
-    std::string bytes(std::min(kSampledBytes, entry.info.bytes()), '\0');
+    std::string bytes(std::min(kSampledBytes, entry.stored_bytes), '\0');
     entry.file->read_at(entry.offset, bytes);
     checksum.add(bytes);
   }

@@ -27,6 +27,10 @@ class TensorFiles {
   Tensor read(const std::string& name, const Shape& start, const Shape& shape) const;
   // A scalar is its own only row.
   Tensor read_rows(const std::string& name, Slice rows) const;
+  // From now on the tensor seems to have this dtype, and its boxes come from `decode`.
+  using Decode = std::function<Tensor(const Shape& start, const Shape& shape)>;
+  void present_as(const std::string& name, DType dtype, Decode decode);
+  void hide(const std::string& name) { entries_.erase(name); }
   // Of the names, and the first bytes of some of the tensors.
   std::string fingerprint() const;
 
@@ -35,6 +39,8 @@ class TensorFiles {
     TensorInfo info;
     std::shared_ptr<File> file;
     int64_t offset;
+    int64_t stored_bytes;
+    Decode decode;
   };
 
   std::map<std::string, Entry> entries_;

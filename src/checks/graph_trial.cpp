@@ -10,7 +10,7 @@ namespace {
 class RerunningGraph final : public Graph {
  public:
   explicit RerunningGraph(std::function<void()> work) : work_(std::move(work)) {}
-  void replay(const Shape& /*host_lengths*/) override { work_(); }
+  void replay(const std::vector<Shape>& /*host_lengths*/) override { work_(); }
 
  private:
   std::function<void()> work_;
@@ -27,14 +27,32 @@ class RerunningPool final : public GraphPool {
 ModelSpec narrow_model(const KernelSizes& sizes) {
   ModelSpec spec = trial_model();
   spec.hidden = 64;
-  spec.kv_heads = 1;
-  spec.heads = sizes.heads_per_kv;
-  spec.head_size = sizes.head;
-  spec.rotary_frequencies.resize(sizes.rotary_pairs, 0.01F);
+  spec.rotary.frequencies.resize(sizes.rotary_pairs, 0.01F);
   spec.delta_net = {1, 2, sizes.delta_key, sizes.delta_value, sizes.conv_width};
   spec.feed_forward = 64;
   if (sizes.delta_key == 0) spec.layers = {{.mixer = Mixer::kAttention, .has_experts = true}};
-  for (LayerSpec& layer : spec.layers) layer.has_experts = sizes.experts > 0;
+  AttentionSpec attention = trial_model().attention();
+  attention.heads = sizes.heads_per_kv;
+  attention.kv_heads = 1;
+  attention.head_size = sizes.head;
+  if (const int64_t rotary = 2 * sizes.rotary_pairs; sizes.latent > 0) {
+    attention.latent = {.size = sizes.latent,
+                        .plain_size = sizes.head - rotary,
+                        .rotary_size = rotary,
+                        .value_size = sizes.head,
+                        .scale = 0.05};
+  }
+  if (sizes.expert_groups > 0) spec.experts.sigmoid = {.groups = 4, .kept_groups = 2};
+  for (LayerSpec& layer : spec.layers) {
+    layer.has_experts = sizes.experts > 0;
+    layer.attention = attention;
+  }
+  // Beside a layer without one, since the two have other lengths.
+  if (sizes.window > 0) {
+    LayerSpec& sliding = spec.layers.emplace_back(spec.layers.back());
+    sliding.mixer_index = sliding.experts_index = 1;
+    sliding.attention.window = 5;
+  }
   return spec;
 }
 

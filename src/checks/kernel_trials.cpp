@@ -74,12 +74,23 @@ double KernelTrials::with_gradients(const Function& kernel, const Function& refe
 double KernelTrials::attention() {
   const Shape queries{1, 9, 600, 3, thorough_ ? 2100 : 5};
   const Shape keys{1, 511, 600, 513, thorough_ ? 2100 : 2049};
-  const AttentionLayout layout{{queries, backend().device()}, {keys, backend().device()}};
+  AttentionLayout layout{{queries, backend().device()}, {keys, backend().device()}};
   const Shape key_shape{layout.keys.host.back(), kKvHeads, sizes_.head};
-  return with_gradients([&](const Tensors& x) { return kernels_.attention.run(x[0], x[1], x[2], layout); },
-                        [&](const Tensors& x) { return ops::attention_reference(x[0], x[1], x[2], layout); },
-                        {draw({layout.queries.host.back(), 2 * kKvHeads, sizes_.head}, kQueryDeviation),
-                         draw(key_shape), draw(key_shape)});
+  const auto error = [&] {
+    return with_gradients(
+        [&](const Tensors& x) { return kernels_.attention.run(x[0], x[1], x[2], layout); },
+        [&](const Tensors& x) { return ops::attention_reference(x[0], x[1], x[2], layout); },
+        {draw({layout.queries.host.back(), 2 * kKvHeads, sizes_.head}, kQueryDeviation), draw(key_shape),
+         draw(key_shape)});
+  };
+  double worst = error();
+  if (sizes_.window == 0) return worst;
+  // In the shorter window, one key too many or too few shows.
+  for (const int64_t window : {5, 300}) {
+    layout.window = window;
+    worst = std::max(worst, error());
+  }
+  return worst;
 }
 
 // Qwen3.5's norms are in fp32 whatever the model's dtype.

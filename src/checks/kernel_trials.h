@@ -51,6 +51,7 @@ class KernelTrials : public TrialData {
   double delta_step();
   double scaled_delta_step();
   double choose_experts();
+  double choose_by_sigmoid();
   double run_experts();
   double draw_tokens();
   double last_kept();

@@ -10,7 +10,14 @@ namespace onefold {
 namespace {
 
 // What a job must have for a kernel to run.
-enum Need : uint8_t { kAlways = 0, kDecoding = 1, kExperts = 2, kDeltaNet = 4 };
+enum Need : uint8_t {
+  kAlways = 0,
+  kDecoding = 1,
+  kExperts = 2,
+  kDeltaNet = 4,
+  kSoftmaxRouter = 8,
+  kSigmoidRouter = 16
+};
 
 enum class Tolerance : uint8_t { kOfDtype, kTwiceThat, kOfFp32, kExact };
 
@@ -54,7 +61,8 @@ constexpr auto kTrials = std::to_array<Trial>({
     {"convolution-step", &KernelTrials::conv_step, kDecoding | kDeltaNet},
     {"delta-step", &KernelTrials::delta_step, kDecoding | kDeltaNet},
     {"scaled-delta-step", &KernelTrials::scaled_delta_step, kDecoding | kDeltaNet},
-    {"expert-choice", &KernelTrials::choose_experts, kDecoding | kExperts, Tolerance::kOfFp32},
+    {"expert-choice", &KernelTrials::choose_experts, kDecoding | kSoftmaxRouter, Tolerance::kOfFp32},
+    {"sigmoid-choice", &KernelTrials::choose_by_sigmoid, kDecoding | kSigmoidRouter, Tolerance::kOfFp32},
     {"expert-step", &KernelTrials::run_experts, kDecoding | kExperts},
     {"sampling", &KernelTrials::draw_tokens, kDecoding, Tolerance::kOfFp32},
     {"truncation", &KernelTrials::last_kept, kDecoding, Tolerance::kExact},
@@ -80,9 +88,11 @@ double allowed_by(Tolerance tolerance) {
 }  // namespace
 
 KernelSizes kernel_sizes(const ModelSpec& spec, bool samples) {
-  return {.head = spec.head_size,
-          .heads_per_kv = spec.heads / spec.kv_heads,
-          .rotary_pairs = std::ssize(spec.rotary_frequencies),
+  const AttentionSpec& attention = spec.attention();
+  const SigmoidRule router = spec.experts.sigmoid.value_or(SigmoidRule{0, 0});
+  return {.head = attention.head_size,
+          .heads_per_kv = attention.latent ? attention.heads : attention.heads / attention.kv_heads,
+          .rotary_pairs = std::ssize(spec.rotary.frequencies),
           .hidden = spec.hidden,
           .vocabulary = spec.vocabulary,
           .experts = spec.experts.count,
@@ -91,11 +101,16 @@ KernelSizes kernel_sizes(const ModelSpec& spec, bool samples) {
           .delta_key = spec.delta_net.key_size,
           .delta_value = spec.delta_net.value_size,
           .conv_width = spec.delta_net.conv_width,
+          .window = spec.window(),
+          .latent = attention.latent ? attention.latent->size : 0,
+          .expert_groups = router.groups,
+          .kept_expert_groups = router.kept_groups,
           .decodes = samples};
 }
 
 std::vector<std::string> kernels_in_use(const Kernels& kernels, const KernelSizes& sizes) {
-  const unsigned met = (sizes.decodes ? kDecoding : kAlways) | (sizes.experts > 0 ? kExperts : kAlways) |
+  const unsigned of_experts = kExperts | (sizes.expert_groups > 0 ? kSigmoidRouter : kSoftmaxRouter);
+  const unsigned met = (sizes.decodes ? kDecoding : kAlways) | (sizes.experts > 0 ? of_experts : 0) |
                        (sizes.delta_key > 0 ? kDeltaNet : kAlways);
   std::vector<std::string> ids;
   for (const KernelSlot& slot : kernel_slots()) {

@@ -74,21 +74,25 @@ double KernelTrials::paged_decode() {
       slots.push_back((block * block_tokens) + (position % block_tokens));
     }
   }
+  const bool is_latent = sizes_.latent > 0;
+  const int64_t kv_heads = is_latent ? 1 : kStepKvHeads;
   const auto pool_of = [&](const Tensor& tokens) {
     const Tensor pool =
-        at::full({blocks * block_tokens, kStepKvHeads, sizes_.head}, kInUnusedSlots, at::kFloat);
+        at::full({blocks * block_tokens, kv_heads, tokens.size(2)}, kInUnusedSlots, at::kFloat);
     return on_device(pool.index_copy_(0, host_tensor(slots), tokens)).unflatten(0, {blocks, block_tokens});
   };
 
+  const Tensor key = draw({std::ssize(slots), kv_heads, is_latent ? 2 * sizes_.rotary_pairs : sizes_.head});
+  const Tensor value = draw({std::ssize(slots), kv_heads, is_latent ? sizes_.latent : sizes_.head});
+  const Tensor whole_key = is_latent ? at::cat({key, value}, 2) : key;
   // Attention that is spread evenly would give nearly the same with any scale.
-  const Tensor query = draw({std::ssize(lengths), sizes_.heads_per_kv * kStepKvHeads, sizes_.head}, 2);
-  const Tensor key = draw({std::ssize(slots), kStepKvHeads, sizes_.head});
-  const Tensor value = draw(key.sizes().vec());
+  const Tensor query = draw({std::ssize(lengths), sizes_.heads_per_kv * kv_heads, whole_key.size(2)}, 2);
   const PagedRows rows{as_it_is(host_tensor(tables).view({-1, width})),
                        copy_on_device(host_tensor(lengths), at::kInt), lengths};
-  return row_error(kernels_.paged_decode.run(on_device(query), {pool_of(key), pool_of(value)}, rows),
-                   ops::attention_reference(query, key, value,
-                                            {{Shape(lengths.size(), 1), at::kCPU}, {lengths, at::kCPU}}));
+  return row_error(
+      kernels_.paged_decode.run(on_device(query), {pool_of(key), pool_of(value), is_latent}, rows),
+      ops::attention_reference(query, whole_key, value,
+                               {{Shape(lengths.size(), 1), at::kCPU}, {lengths, at::kCPU}}));
 }
 
 // With no norm, a plain one and a zero-centered one.
@@ -210,6 +214,26 @@ double KernelTrials::choose_experts() {
     error = std::max(error, actual.experts.cpu().equal(expected.experts)
                                 ? row_error(actual.weights, expected.weights)
                                 : 1);
+  }
+  return error;
+}
+
+// A vendor's op may give a row's experts in any order.
+double KernelTrials::choose_by_sigmoid() {
+  const Tensor logits = draw({kStepRows, sizes_.experts});
+  const Tensor bias = draw({sizes_.experts}, 0.3);
+  const SigmoidRule rule{sizes_.expert_groups, sizes_.kept_expert_groups, /*scale=*/2.5};
+  const auto by_expert = [&](const ExpertChoice& choice) {
+    return logits.new_zeros(logits.sizes())
+        .scatter_(1, choice.experts.cpu().to(at::kLong), choice.weights.cpu());
+  };
+  double error = 0;
+  for (const bool normalizes : {false, true}) {
+    const int64_t count = sizes_.experts_per_token;
+    error = std::max(
+        error, row_error(by_expert(kernels_.choose_by_sigmoid.run(as_it_is(logits), as_it_is(bias), count,
+                                                                  normalizes, rule)),
+                         by_expert(ops::choose_by_sigmoid_reference(logits, bias, count, normalizes, rule))));
   }
   return error;
 }

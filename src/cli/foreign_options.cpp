@@ -78,7 +78,11 @@ constexpr auto kTable = std::to_array<Entry>({
      "use-rotary-position-embeddings position-embedding-type rotary-percent apply-layernorm-1p "
      "untie-embeddings-and-output-weights attention-output-gate use-gated-attention vocab-size "
      "make-vocab-size-divisible-by max-position-embeddings moe-layer-freq moe-router-score-function "
-     "moe-shared-expert-gate"},
+     "moe-shared-expert-gate multi-latent-attention moe-router-enable-expert-bias moe-router-pre-softmax"},
+    // Context parallelism is always by heads, which gives the same result.
+    {Rule::kMeaningless, "cp-comm-type context-parallel-algo ulysses-degree-in-cp"},
+
+    {Rule::kRenamed, "sequence-parallel-size ulysses-sequence-parallel-size", "context-parallel-size"},
 
     {Rule::kShape, "num-layers", "num_hidden_layers"},
     {Rule::kShape, "hidden-size", "hidden_size"},
@@ -88,6 +92,14 @@ constexpr auto kTable = std::to_array<Entry>({
     {Rule::kShape, "kv-channels", "head_dim"},
     {Rule::kShape, "norm-epsilon", "rms_norm_eps"},
     {Rule::kShape, "rotary-base", "rope_theta"},
+    {Rule::kShape, "q-lora-rank", "q_lora_rank"},
+    {Rule::kShape, "kv-lora-rank", "kv_lora_rank"},
+    {Rule::kShape, "qk-head-dim", "qk_nope_head_dim"},
+    {Rule::kShape, "qk-pos-emb-head-dim", "qk_rope_head_dim"},
+    {Rule::kShape, "v-head-dim", "v_head_dim"},
+    {Rule::kShape, "moe-router-num-groups", "n_group"},
+    {Rule::kShape, "moe-router-group-topk", "topk_group"},
+    {Rule::kShape, "moe-router-topk-scaling-factor", "routed_scaling_factor"},
     {Rule::kShape, "num-experts", "num_experts"},
     {Rule::kShape, "moe-router-topk", "num_experts_per_tok"},
     {Rule::kShape, "moe-ffn-hidden-size", "moe_intermediate_size"},
@@ -103,8 +115,7 @@ constexpr auto kTable = std::to_array<Entry>({
     {Rule::kOnly, "freeze-vit freeze-aligner", "true", "only the text model is trained"},
     {Rule::kOnly, "finetune", "true", "a run starts at step 1, and --resume continues one"},
     {Rule::kOnly, "attention-dropout hidden-dropout", "0", "only LoRA has dropout, with --lora-dropout"},
-    {Rule::kOnly, "context-parallel-size", "1",
-     "--tensor-model-parallel-size divides a sequence's tokens too"},
+    {Rule::kOnly, "moe-router-bias-update-rate", "0", "a router's bias is never trained"},
     {Rule::kOnly, "expert-tensor-parallel-size", "1",
      "an expert is never divided, so use --expert-model-parallel-size"},
     {Rule::kOnly, "moe-router-load-balancing-type", "none aux_loss",

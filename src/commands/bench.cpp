@@ -197,7 +197,8 @@ class Bench {
   double sampling_floor(const Decoder& model, int64_t prompts, int64_t length, const RolloutConfig& config) {
     const ModelSpec& spec = model.spec();
     const int64_t tensor_ranks = model.mesh().layout().tensor;
-    const Footprint footprint(spec, static_cast<int64_t>(c10::elementSize(backend().dtype())), tensor_ranks);
+    const Footprint footprint(spec,
+                              {static_cast<int64_t>(c10::elementSize(backend().dtype())), tensor_ranks});
     const auto computing = [&](const ForwardWork& work) {
       return (product_flops(spec, work) + mixing_flops(spec, work)) / product_rate_ /
              static_cast<double>(tensor_ranks);
@@ -207,8 +208,8 @@ class Bench {
     double seconds = computing({prompts * length, sequences, prompts * length * (length + 1) / 2});
     for (int64_t step = 1; step < config.max_new_tokens; ++step) {
       const int64_t keys = sequences * (length + step);
-      const int64_t bytes = weights + (keys * footprint.kv_bytes_per_token()) +
-                            (sequences * footprint.state_bytes_per_sequence());
+      const int64_t bytes = weights + (sequences * (footprint.kv_bytes_of_sequence(length + step) +
+                                                    footprint.state_bytes_per_sequence()));
       seconds += std::max(ratio(bytes, afterwards().bandwidth), computing({sequences, sequences, keys}));
     }
     return seconds;

@@ -58,15 +58,21 @@ void export_checkpoint(const ExportOptions& options, const fs::path& output, Hos
   const DType dtype =
       parse_dtype(options.dtype).value_or(parse_dtype(trained_with.at("dtype")).value_or(at::kFloat));
   const Pretrained own_files(checkpoint.folder() / kCheckpointModelFolder);
+  const Json& rope_override = member(checkpoint.state(), "rope_scaling");
   const ModelOptions base{.model = options.model.model.empty() ? trained_with.at("model").get<std::string>()
                                                                : options.model.model,
+                          .rope_scaling = rope_override.is_null() ? "" : to_text(rope_override),
+                          .context = rope_override.is_null()
+                                         ? std::nullopt
+                                         : std::optional(member_or(trained_with, "max_model_len",
+                                                                   own_files.spec().max_positions)),
                           .random_init = trained_with.at("random_init"),
                           .seed = trained_with.at("seed"),
                           .head = own_files.spec().is_reward_model ? Head::kScoreOrNew : Head::kLogits};
   std::optional<LoraSpec> lora;
   if (!adapter.is_null()) {
     lora = lora_from_config(adapter);
-    lora->modules = select_modules(own_files.spec(), adapter.at("target_modules"));
+    lora->modules = modules_of(adapter, own_files.spec());
   }
   const ParameterKind trained = lora ? ParameterKind::kAdapter : ParameterKind::kBase;
 
@@ -86,7 +92,7 @@ void export_checkpoint(const ExportOptions& options, const fs::path& output, Hos
     }
     contents.weights = [&, original = contents.weights](const ParameterSpec& parameter,
                                                         const Region& region) {
-      return (parameter.kind == trained ? saved : original)(parameter, region);
+      return (!lora || parameter.kind == trained ? saved : original)(parameter, region);
     };
     export_model(output, contents);
     return;
@@ -99,7 +105,8 @@ void export_checkpoint(const ExportOptions& options, const fs::path& output, Hos
                         {},
                         adapter,
                         stop_tokens,
-                        member_or<std::string>(checkpoint.state(), "base_digest", "")};
+                        member_or<std::string>(checkpoint.state(), "base_digest", ""),
+                        rope_override};
   if (lora) {
     export_adapter(output, contents);
   } else {

@@ -71,6 +71,7 @@ Json role_json(const std::string& name, const ModelSpec& spec, const Layout& lay
   return {{"name", name},
           {"ranks", layout.ranks},
           {"tensor", layout.tensor},
+          {"context", layout.context},
           {"data", layout.data()},
           {"pipeline", layout.pipeline},
           {"expert", layout.expert},
@@ -89,7 +90,7 @@ Json plan_json(const JobPlan& job) {
     roles.back().update({{"peak_memory", of_sampler.peak()},
                          {"colocated", !job.engines},
                          {"ranks_per_engine", sampling->layout.engine_ranks()},
-                         {"resharded", sampling->layout != workload.layout},
+                         {"resharded", !sampling->layout.has_shards_of(workload.layout)},
                          {"kv_pool_tokens", sampling->pool_tokens},
                          {"running_sequences", sampling->sequences}});
   }
@@ -156,10 +157,10 @@ std::string plan_text(const JobPlan& job) {
                     dtype_name(plan.device().dtype));
   text += formatted("trainer  {}\n", layout_text(workload.spec, workload.layout));
   if (const auto& sampling = workload.sampling) {
-    text += formatted(
-        "rollout  the same {}; engines of {}, {}\n", layout_text(workload.spec, sampling->layout),
-        sampling->layout.engine_ranks(),
-        sampling->layout == workload.layout ? "on the trainer's shards" : "resharded for each round");
+    text += formatted("rollout  the same {}; engines of {}, {}\n",
+                      layout_text(workload.spec, sampling->layout), sampling->layout.engine_ranks(),
+                      sampling->layout.has_shards_of(workload.layout) ? "on the trainer's shards"
+                                                                      : "resharded for each round");
   }
   text += formatted("memory   of the fullest device, with samples of up to {} tokens\n{}",
                     workload.longest_sample, memory_table(plan));

@@ -18,17 +18,12 @@ constexpr int64_t kUsualPoolOnCpu = 65536;
 struct ServedModel {
   void declare(Parser& parser) {
     declare_model(parser, model);
-    auto add = parser.section("Sampling");
-    add("max-model-len", context,
-        "Maximum tokens of a prompt and its answer together (default: the model's context, up to 32768)")
-        .at_least(2);
     engines.declare_engines(parser, sizes);
     declare_template(parser, text);
     declare_device(parser, device);
   }
 
   ModelOptions model;
-  std::optional<int64_t> context;
   RolloutOptions engines{.answers = 1};
   Sizes sizes;
   TextOptions text;
@@ -93,11 +88,10 @@ struct ChatOptions {
 SchedulerLimits plan_engines(const ServedModel& options, const Workload& workload,
                              const DeviceProfile& device) {
   const int64_t most = workload.spec.max_positions;
-  if (options.context > most)
-    refuse("--max-model-len is beyond the model's context of {} tokens; lower it", most);
-  const int64_t context = options.context.value_or(
+  const int64_t context = options.model.context.value_or(
       std::min({most, kUsualContext, options.sizes.pool_tokens.value_or(kUsualContext)}));
-  if (options.sizes.pool_tokens.value_or(context) < context)
+  if (options.sizes.pool_tokens.value_or(context) <
+      SchedulerLimits{.block_tokens = 1}.with_window_of(workload.spec).held(context))
     refuse("--kv-pool-tokens cannot hold one sequence of --max-model-len; raise the one or lower the other");
   const DataFacts facts{.longest_prompt = 1,
                         .prompts_at_once = kMostRanks * 1000,

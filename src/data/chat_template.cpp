@@ -16,7 +16,30 @@ std::string_view after(std::string_view text, std::string_view needle) {
   return at == kNowhere ? "" : text.substr(at + needle.size());
 }
 
+constexpr std::string_view kThink = "<think>";
+constexpr std::string_view kEndOfThought = "</think>";
+
+bool holds(std::string_view text, std::string_view part) { return text.find(trimmed(part)) != kNowhere; }
+
+// What follows the generation prompt in a turn that reasons. Empty where the model is not asked to.
+std::string reasoned_turn(const Json& message, std::string_view generation_prompt) {
+  const std::string content = message["content"];
+  const size_t end = content.find(kEndOfThought);
+  if (!trimmed(generation_prompt).ends_with(kThink))
+    return end == kNowhere || holds(generation_prompt, kEndOfThought) ? "" : content;
+  const std::string reasoning = reasoning_of(message);
+  return end == kNowhere ? formatted("{}\n{}\n\n{}", trimmed(reasoning), kEndOfThought, content)
+                         : reasoning.substr(reasoning.find(trimmed(reasoning))) + content.substr(end);
+}
+
 }  // namespace
+
+std::string reasoning_of(const Json& message) {
+  if (const Json& given = member(message, "reasoning_content"); given.is_string()) return given;
+  const std::string content = message["content"];
+  const size_t end = content.find(kEndOfThought);
+  return end == kNowhere ? "" : replaced(content.substr(0, end), kThink, "");
+}
 
 void break_markers(Json& value, const std::vector<std::string>& markers) {
   if (value.is_structured()) {
@@ -61,7 +84,21 @@ std::string ChatTemplate::render_text(const Json& messages, const Json& row_vari
   variables.update(row_variables);
   variables["messages"] = messages;
   variables["add_generation_prompt"] = add_generation_prompt;
-  return tokenizer_.render(variables);
+  try {
+    return tokenizer_.render(variables);
+  } catch (const BadRow&) {
+    // A template may want a call's arguments as text. No edit of the row helps then: such text is parsed.
+    const Json as_given = variables;
+    for (Json& message : variables["messages"]) {
+      if (!message.contains("tool_calls")) continue;
+      for (Json& call : message["tool_calls"]) call["function"]["arguments"] = "{}";
+    }
+    if (variables == as_given) throw;
+    tokenizer_.render(variables);  // rejects the row, if something else is wrong with it
+    refuse(
+        "the chat template takes a tool call's arguments only as text, as DeepSeek's does, and that is not "
+        "supported; write the calls into the turns' text");
+  }
 }
 
 ChatTemplate::Markers ChatTemplate::learn_markers(const Json& row_variables) const {
@@ -83,8 +120,58 @@ ChatTemplate::Markers ChatTemplate::learn_markers(const Json& row_variables) con
   if (trimmed(opening.substr(user_end)).empty()) user_end = 0;
 
   const std::string_view closing = after(whole, "PROBE_4");
-  return {std::string(opening.substr(user_end)), prompted.substr(user_end),
-          std::string(trimmed(closing.substr(0, end_of_first(closing, names_in(special_tokens_)))))};
+  Markers markers{std::string(opening.substr(user_end)), prompted.substr(user_end),
+                  std::string(trimmed(closing.substr(0, end_of_first(closing, names_in(special_tokens_)))))};
+  if (!markers.end.empty()) return markers;
+  markers.end = role_after(dialogue, row_variables);
+  markers.is_next_role = true;
+  markers.end_of_calls = role_after({dialogue[0], dialogue[1], turn("tool", "PROBE_3")}, row_variables);
+  markers.system_role = role_after({dialogue[0], dialogue[1], turn("system", "PROBE_3")}, row_variables);
+  return markers;
+}
+
+std::string ChatTemplate::role_after(const Json& messages, const Json& row_variables) const {
+  try {
+    const std::string whole = render_text(messages, row_variables, false);
+    for (const auto& [text, id] : special_tokens_) {
+      if (after(whole, "PROBE_2").starts_with(text)) return text;
+    }
+    return "";
+  } catch (const BadRow&) {
+    return "";  // it knows no such role
+  }
+}
+
+std::set<TokenId> ChatTemplate::turn_end_tokens() const {
+  std::set<TokenId> tokens;
+  if (turn_end_token_) tokens.insert(*turn_end_token_);
+  if (!markers_.end_of_calls.empty()) tokens.insert(special_tokens_.at(markers_.end_of_calls));
+  return tokens;
+}
+
+// Mistral's templates print the system message only into a prompt, and DeepSeek's never print reasoning.
+std::string ChatTemplate::render_whole(const Json& messages, const Json& row_variables,
+                                       const Markers& markers) const {
+  std::string whole = render_text(messages, row_variables, false);
+  if (messages.size() < 2 || messages.back()["role"] != "assistant") return whole;
+  const Json& last = messages.back();
+  const bool calls_tools = !member(last, "tool_calls").empty();
+  if (markers.is_next_role)
+    whole += calls_tools && !markers.end_of_calls.empty() ? markers.end_of_calls : markers.end;
+  const size_t header = whole.rfind(markers.header);
+  if (header == kNowhere) return whole;
+  const auto prompt = [&] {
+    return render_text(Json(messages.begin(), messages.end() - 1), row_variables, true);
+  };
+
+  if (!calls_tools && !holds(whole.substr(header), reasoning_of(last))) {
+    const std::string turn = reasoned_turn(last, markers.generation_prompt);
+    if (!turn.empty()) return prompt() + turn + markers.end;
+  }
+  const std::string system = messages[0]["role"] == "system" ? messages[0]["content"] : "";
+  if (holds(whole, system)) return whole;
+  const std::string asked = prompt();
+  return holds(asked, system) ? asked.substr(0, asked.rfind(markers.header)) + whole.substr(header) : whole;
 }
 
 RenderedChat ChatTemplate::render(const Conversation& conversation) const {
@@ -98,10 +185,12 @@ RenderedChat ChatTemplate::render(const Conversation& conversation) const {
   }
   std::vector<std::string> ends = other_ends_;
   ends.push_back(markers.end);
+  if (!markers.end_of_calls.empty()) ends.push_back(markers.end_of_calls);
+  if (!markers.system_role.empty()) ends.push_back(markers.system_role);
   Json inputs{conversation.messages, row_variables};
   break_markers(inputs, ends);
   break_markers(inputs, {markers.header});
-  const std::string marked = render_text(inputs[0], inputs[1], false);
+  const std::string marked = render_whole(inputs[0], inputs[1], markers);
 
   RenderedChat chat;
   std::string_view rest = marked;
@@ -114,8 +203,10 @@ RenderedChat ChatTemplate::render(const Conversation& conversation) const {
     take(at);
     const size_t begin = take(
         (rest.starts_with(markers.generation_prompt) ? markers.generation_prompt : markers.header).size());
-    const size_t length = end_of_first(rest, ends);
-    if (length != kNowhere) chat.assistant_spans.push_back({begin, take(length)});
+    const std::string_view turn = rest.substr(0, end_of_first(rest, ends));
+    if (end_of_first(turn, ends) == kNowhere) continue;
+    const size_t unsaid = turn.ends_with(markers.system_role) ? markers.system_role.size() : 0;
+    chat.assistant_spans.push_back({begin, take(turn.size() - unsaid)});
   }
   take(kNowhere);
 

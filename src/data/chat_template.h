@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "data/conversation.h"
 #include "data/tokenizer.h"
 
@@ -28,6 +30,10 @@ class ChatTemplate {
   std::string render_text(const Json& messages, const Json& row_variables, bool add_generation_prompt) const;
 
   std::optional<TokenId> turn_end_token() const { return turn_end_token_; }
+  // Every token with which the template ends the model's turn.
+  std::set<TokenId> turn_end_tokens() const;
+  // As GLM's does. It prints nothing after the last turn.
+  bool ends_turns_with_next_role() const { return markers_.is_next_role; }
 
  private:
   // What the template prints around an assistant turn, learnt from a probe conversation.
@@ -35,9 +41,16 @@ class ChatTemplate {
     std::string header;
     std::string generation_prompt;  // the header, and whatever else a model is given to start its turn
     std::string end;
+    bool is_next_role = false;
+    std::string end_of_calls;  // then the role that follows tool calls, if there is one
+    std::string system_role;   // and the one that may follow too, and that no model says
   };
 
   Markers learn_markers(const Json& row_variables) const;
+  // The special token that directly follows the assistant's turn, the second of these; or nothing.
+  std::string role_after(const Json& messages, const Json& row_variables) const;
+  // The text of the messages, with the last turn as a model would be asked for it, and would say it.
+  std::string render_whole(const Json& messages, const Json& row_variables, const Markers& markers) const;
 
   const Tokenizer& tokenizer_;
   Json variables_;
@@ -47,6 +60,8 @@ class ChatTemplate {
   std::optional<TokenId> turn_end_token_;
 };
 
+// An assistant turn's, from its own key or from its text.
+std::string reasoning_of(const Json& message);
 // Puts kBreak into each marker that any text within `value` holds.
 void break_markers(Json& value, const std::vector<std::string>& markers);
 // Just past the first of `markers` in the text.

@@ -26,13 +26,6 @@ Example mark_targets(const Encoding& encoding, std::string_view text, const std:
   return example;
 }
 
-std::string reasoning_of(const Json& message) {
-  if (const Json& given = member(message, "reasoning_content"); given.is_string()) return given;
-  const std::string content = message["content"];
-  const size_t end = content.find("</think>");
-  return end == std::string::npos ? "" : replaced(content.substr(0, end), "<think>", "");
-}
-
 void check_calls_are_printed(const Json& message, std::string_view printed) {
   for (const Json& call : member(message, "tool_calls")) {
     const std::string name = field(call.at("function"), "name");
@@ -225,7 +218,7 @@ std::optional<TokenId> Encoder::usual_end_token() const {
 
 std::set<TokenId> Encoder::stop_tokens() const {
   std::set<TokenId> tokens(config_.end_tokens.begin(), config_.end_tokens.end());
-  if (const auto turn_end = chat_ ? chat_->turn_end_token() : std::nullopt) tokens.insert(*turn_end);
+  if (chat_) tokens.merge(chat_->turn_end_tokens());
   return tokens;
 }
 

@@ -128,7 +128,7 @@ void keep_trainable(Records<Example>& examples, std::optional<int64_t> max_lengt
   if (lost_reasoning > 0) {
     warn(
         "in {} the chat template leaves out an assistant turn's reasoning; --split-turns trains each turn as "
-        "the last one",
+        "the last one, whose reasoning is kept if the model is asked to think",
         counted(lost_reasoning, "row"));
   }
 }

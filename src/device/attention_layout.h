@@ -28,8 +28,12 @@ struct Offsets {
 // Causal attention over packed sequences. A sequence's queries are its last tokens, so it has at least as
 // many keys as queries.
 struct AttentionLayout {
+  // Of the `seen` keys up to a query's own, how many are too old for it.
+  int64_t forgotten(int64_t seen) const { return window > 0 ? std::max<int64_t>(0, seen - window) : 0; }
+
   Offsets queries;
   Offsets keys;
+  int64_t window = 0;  // the most keys that a query sees, its own among them; 0 for all
 };
 
 // The same, with keys and values in blocks of a pool.

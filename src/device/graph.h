@@ -12,8 +12,9 @@ namespace onefold {
 // The launches of some work, recorded with their addresses and host-side arguments.
 class Graph : public Interface {
  public:
-  // Does not wait. `host_lengths` replace those of PagedRows, where a vendor's attention takes them.
-  virtual void replay(const Shape& host_lengths) = 0;
+  // Does not wait. `host_lengths` replace those of PagedRows, where a vendor's attention takes them: one list
+  // for all its calls, or one for each.
+  virtual void replay(const std::vector<Shape>& host_lengths) = 0;
 };
 
 // Memory for the tensors that graphs make. They share it, so a result must be copied out within its graph.

@@ -47,6 +47,7 @@ constexpr std::array kSlots{
     slot<&Kernels::delta_step>("delta step"),
     slot<&Kernels::scaled_delta_step>("scaled delta step", ""),
     slot<&Kernels::choose_experts>("expert choice"),
+    slot<&Kernels::choose_by_sigmoid>("sigmoid choice", ""),
     slot<&Kernels::run_experts>("expert step"),
     slot<&Kernels::draw>("sampling"),
     slot<&Kernels::last_kept>("truncation", ""),

@@ -6,6 +6,7 @@
 #include "device/attention_layout.h"
 #include "device/graph.h"
 #include "device/recurrent_layout.h"
+#include "device/sigmoid_rule.h"
 #include "device/step_inputs.h"
 
 namespace onefold {
@@ -50,7 +51,7 @@ struct KernelSizes {
   static auto shapes(auto& self) {
     return std::tie(self.head, self.heads_per_kv, self.rotary_pairs, self.hidden, self.vocabulary,
                     self.experts, self.experts_per_token, self.expert_width, self.delta_key, self.delta_value,
-                    self.conv_width);
+                    self.conv_width, self.window, self.latent, self.expert_groups, self.kept_expert_groups);
   }
 
   int64_t head = 0;
@@ -64,6 +65,10 @@ struct KernelSizes {
   int64_t delta_key = 0;  // 0 without DeltaNet layers
   int64_t delta_value = 0;
   int64_t conv_width = 0;
+  int64_t window = 0;
+  int64_t latent = 0;         // 0 without latent attention
+  int64_t expert_groups = 0;  // 0 without a sigmoid router
+  int64_t kept_expert_groups = 0;
   bool decodes = false;
 };
 
@@ -130,6 +135,9 @@ struct Kernels {
       scaled_delta_step;
   Kernel<ExpertChoice(const Tensor& input, const Tensor& router, int64_t per_token, bool normalizes)>
       choose_experts;
+  Kernel<ExpertChoice(const Tensor& logits, const Tensor& bias, int64_t per_token, bool normalizes,
+                      const SigmoidRule&)>
+      choose_by_sigmoid;
   Kernel<Tensor(const Tensor& input, const ExpertChoice&, const ExpertRange&)> run_experts;
   Kernel<Tensor(const Tensor& logits, const DrawRules&)> draw;
   // A part of draw's reference.

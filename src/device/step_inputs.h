@@ -31,9 +31,11 @@ struct AttentionInputs {
 struct KvPages {
   Tensor keys;
   Tensor values;
+  // Then there is one KV head, and a token's whole key is its row of `keys` followed by its row of `values`.
+  bool are_latent = false;
 };
 
-// Where each row's keys are. Its own is the last of them.
+// Where each row's keys are, its own among them. Their order does not matter.
 struct PagedRows {
   Tensor block_tables;  // [rows, most blocks]; entries beyond a row's length are some valid block
   Tensor lengths;       // [rows], at least 1
@@ -63,6 +65,13 @@ struct ExpertChoice {
   Tensor weights;  // fp32
 };
 
+// Adds scale x B A to each expert's matrix.
+struct ExpertUpdate {
+  Tensor a;  // [count, rank, in]; undefined for no update
+  Tensor b;  // [count, out, rank]
+  double scale = 1;
+};
+
 // Consecutive experts of a layer, at least one.
 struct ExpertRange {
   int64_t count() const { return down.size(0); }
@@ -71,6 +80,9 @@ struct ExpertRange {
   Tensor down;         // [count, hidden, width]
   int64_t first = 0;
   int64_t of_all = 0;  // how many the layer has
+  // No kernel gets a range with either.
+  ExpertUpdate gate_and_up_update;
+  ExpertUpdate down_update;
 };
 
 // What the rows' rules need between them. It decides which kernels run, so a graph serves only one value.

@@ -31,6 +31,12 @@ void Batch::key_dropout(const std::vector<RandomKey>& keys) {
   dropout_keys = to_tensor(token_keys, tokens.device());
 }
 
+void Batch::keep_rows(int64_t first, int64_t count) {
+  for (Tensor* rows : {&tokens, &positions, &dropout_keys}) {
+    if (rows->defined()) *rows = rows->narrow(0, first, count);
+  }
+}
+
 AttentionLayout Batch::attention_layout() const {
   std::vector<int64_t> key_lengths = first_positions;
   for (int64_t segment = 0; segment < offsets.sequences(); ++segment)

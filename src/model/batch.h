@@ -21,6 +21,9 @@ struct Batch {
   // Turns dropout on, with one key per segment.
   void key_dropout(const std::vector<RandomKey>& keys);
 
+  // Drops the other rows of the tensors. The segments stay as they are.
+  void keep_rows(int64_t first, int64_t count);
+
   int64_t size() const { return tokens.size(0); }
   // What each segment attends to: the tokens before it, and itself.
   AttentionLayout attention_layout() const;

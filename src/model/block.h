@@ -8,6 +8,7 @@ namespace onefold {
 class Block {
  public:
   Block(const Blueprint& blueprint, int64_t layer);
+  static Cost cost(const ModelSpec& spec, const LayerSpec& layer, const Sharding& sharding);
   Tensor operator()(const Tensor& input, const Pass& pass) const;
   void decode(Residual& residual, const Pass& pass) const;
   int64_t layer() const { return layer_; }

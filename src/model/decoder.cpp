@@ -59,7 +59,7 @@ Decoder::Decoder(ModelSpec spec, std::optional<LoraSpec> lora, Trainable trainab
     : spec_(std::move(spec)),
       lora_(std::move(lora)),
       rotary_frequencies_(placement.shapes_only ? Tensor()
-                                                : to_tensor(spec_.rotary_frequencies, backend().device())),
+                                                : to_tensor(spec_.rotary.frequencies, backend().device())),
       parameters_(std::move(placement), trainable),
       vocabulary_(split_vocabulary(spec_, mesh())),
       embedding_(add_embedding(parameters_, spec_)),
@@ -79,10 +79,11 @@ int64_t Decoder::layers_with_experts() const {
 
 Tensor Decoder::forward(const Batch& batch, SequenceState& state, const ForwardOptions& options,
                         const Tensor& input) const {
-  const Pass pass{&state,
-                  split_of(batch),
-                  ops::rotary_angles(batch.positions, rotary_frequencies_, backend().dtype()),
-                  {options.use_adapters, batch.dropout_keys}};
+  const Pass pass{
+      &state,
+      split_of(batch),
+      ops::rotary_angles(batch.positions, rotary_frequencies_, backend().dtype(), spec_.rotary.factor),
+      {options.use_adapters, batch.dropout_keys}};
   const Group& stage = mesh()[Axis::kPipeline];
   Tensor hidden = stage.is_first() ? ops::sum_and_scatter_tokens(
                                          ops::embedding(embedding_, batch.tokens, vocabulary_), pass.tokens)
@@ -102,9 +103,10 @@ Tensor Decoder::forward(const Batch& batch, SequenceState& state, const ForwardO
 
 Tensor Decoder::decode(const Tensor& tokens, const Tensor& positions, SequenceState& state,
                        const ops::EngineRows& rows) const {
-  const Pass pass{.state = &state,
-                  .angles = ops::rotary_angles(positions, rotary_frequencies_, backend().dtype()),
-                  .step = &rows};
+  const Pass pass{
+      .state = &state,
+      .angles = ops::rotary_angles(positions, rotary_frequencies_, backend().dtype(), spec_.rotary.factor),
+      .step = &rows};
   const Tensor embedded = pass.summed(ops::embedding(embedding_, tokens, vocabulary_));
   Residual residual{embedded.new_zeros(embedded.sizes()), embedded};
   for (const Block& block : blocks_) block.decode(residual, pass);

@@ -8,11 +8,15 @@ namespace onefold {
 // tensor group by heads.
 class DeltaNet final : public Branch {
  public:
-  DeltaNet(const Blueprint& blueprint, const std::string& module, int64_t index);
+  DeltaNet(const Blueprint& blueprint, const std::string& module, const LayerSpec& layer);
+  static Cost cost(const ModelSpec& spec, const Sharding& sharding);
   Tensor operator()(const Tensor& input, const Pass& pass) const override;
 
  private:
-  int64_t index_;
+  // The channels, the gate, beta's logits and the time steps.
+  Tensors project(const Tensor& tokens, const AdapterUse& adapters) const;
+
+  LayerSpec layer_;
   DeltaNetSpec sizes_;
   double epsilon_;
   Linear inputs_;

@@ -1,36 +1,42 @@
 #pragma once
 
+#include "model/cost.h"
 #include "model/spec.h"
 
 namespace onefold {
 
-// What a model costs in memory and arithmetic. Bytes are those of one rank in a tensor group of `tensor`.
+// What a model costs in memory, from what its layers declare. Bytes are those of one rank.
 class Footprint {
  public:
-  Footprint(const ModelSpec& spec, int64_t element_size, int64_t tensor)
-      : spec_(spec), element_size_(element_size), tensor_(tensor) {}
+  Footprint(const ModelSpec& spec, const Sharding& sharding) : spec_(spec), sharding_(sharding) {}
+
+  Cost cost(const LayerSpec& layer) const;
 
   // For each token of a pass: what a layer keeps for the backward pass; its input alone; and what it needs
   // besides while it is at work.
   int64_t kept_bytes(const LayerSpec& layer) const;
-  int64_t input_bytes() const { return spec_.hidden * element_size_ / tensor_; }
+  int64_t input_bytes() const {
+    return spec_.hidden * sharding_.element_size / (sharding_.tensor * sharding_.context);
+  }
   int64_t working_bytes(const LayerSpec& layer, bool fuses_delta_rule) const;
+  // The keys and values of a token that a pass shares between samples, for each further sample.
+  int64_t copied_key_bytes() const;
 
   // A chunk's logits and the copies made from them; and the same in training, with their gradients.
   int64_t head_bytes(int64_t rows) const;
   int64_t trained_head_bytes(int64_t rows, bool fuses_logprobs) const;
   // In sampling.
   int64_t step_bytes() const;  // for each row of a decode step
-  int64_t kv_bytes_per_token() const;
+  // Of so many tokens, of which the layers with a window have only some.
+  int64_t kv_bytes(int64_t tokens, int64_t within_windows) const;
+  int64_t kv_bytes_of_sequence(int64_t tokens) const {
+    return kv_bytes(tokens, std::min(tokens, spec_.window()));
+  }
   int64_t state_bytes_per_sequence() const;
-
-  int64_t own_kv_heads() const { return std::max<int64_t>(1, spec_.kv_heads / tensor_); }
-  int64_t own_conv_channels() const;
 
  private:
   const ModelSpec& spec_;
-  int64_t element_size_;
-  int64_t tensor_;
+  Sharding sharding_;
 };
 
 // DeltaNet keeps a state for each chunk that a sample has begun, so samples cost memory in whole chunks.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "model/cost.h"
 #include "model/linear.h"
 #include "model/sequence_state.h"
 #include "ops/rotary.h"
@@ -33,7 +34,7 @@ struct Pass {
 };
 
 // One of a block's two residual branches, from and to [own tokens, hidden], or in a decode step [all rows,
-// hidden].
+// hidden]. Each kind also has a static cost().
 class Branch : public Interface {
  public:
   virtual Tensor operator()(const Tensor& input, const Pass& pass) const = 0;

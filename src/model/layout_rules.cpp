@@ -28,14 +28,20 @@ std::string alternatives(const Shape& values) {
   return texts.empty() ? last : joined(texts, ", ") + " or " + last;
 }
 
-// Empty if there is none.
-std::string tensor_problem(const ModelSpec& spec, int64_t size) {
-  if (spec.heads % size != 0) return formatted("does not divide the model's {} attention heads", spec.heads);
-  if (spec.kv_heads % size != 0 && size % spec.kv_heads != 0) {
-    return formatted("is neither a divisor nor a multiple of the model's {} KV heads", spec.kv_heads);
-  }
+// Of so many ranks that divide the heads. Empty if there is none.
+std::string heads_problem(const ModelSpec& spec, int64_t size) {
+  if (const int64_t heads = spec.attention().heads; heads % size != 0)
+    return formatted("does not divide the model's {} attention heads", heads);
   if (spec.delta_net.key_heads % size != 0) {
     return formatted("does not divide the model's {} DeltaNet key heads", spec.delta_net.key_heads);
+  }
+  return "";
+}
+
+std::string tensor_problem(const ModelSpec& spec, int64_t size) {
+  if (std::string problem = heads_problem(spec, size); !problem.empty()) return problem;
+  if (const int64_t kv_heads = spec.attention().kv_heads; kv_heads % size != 0 && size % kv_heads != 0) {
+    return formatted("is neither a divisor nor a multiple of the model's {} KV heads", kv_heads);
   }
   for (const int64_t width : {spec.vocabulary, spec.feed_forward, spec.experts.shared_width}) {
     if (width > 0 && width < size) return formatted("exceeds a width of {} in the model", width);
@@ -45,6 +51,10 @@ std::string tensor_problem(const ModelSpec& spec, int64_t size) {
 
 Shape tensor_sizes(const ModelSpec& spec, int64_t dividing) {
   return divisors_where(dividing, [&](int64_t size) { return tensor_problem(spec, size).empty(); });
+}
+
+Shape context_sizes(const ModelSpec& spec, int64_t tensor, int64_t dividing) {
+  return divisors_where(dividing, [&](int64_t size) { return heads_problem(spec, tensor * size).empty(); });
 }
 
 Shape expert_sizes(const ModelSpec& spec, int64_t dividing) {
@@ -87,7 +97,8 @@ void check_experts(const ModelSpec& spec, const Layout& layout) {
     refuse(
         "--expert-model-parallel-size {} does not divide the {} of a pipeline stage; use {}, or a multiple "
         "of {} ranks (--nproc-per-node)",
-        layout.expert, counted(stage_ranks, "rank"), working, layout.engine_ranks() * layout.pipeline);
+        layout.expert, counted(stage_ranks, "rank"), working,
+        std::lcm(layout.token_ranks(), layout.expert) * layout.pipeline);
   }
 }
 
@@ -96,14 +107,20 @@ void check_experts(const ModelSpec& spec, const Layout& layout) {
 void check_layout(const ModelSpec& spec, const Layout& layout) {
   if (const std::string problem = tensor_problem(spec, layout.tensor); !problem.empty()) {
     refuse("--tensor-model-parallel-size {} {}; use {}", layout.tensor, problem,
-           alternatives(tensor_sizes(spec, spec.heads)));
+           alternatives(tensor_sizes(spec, spec.attention().heads)));
+  }
+  if (const std::string problem = heads_problem(spec, layout.token_ranks()); !problem.empty()) {
+    refuse("--context-parallel-size {}{} {}; use {}", layout.context,
+           layout.tensor > 1 ? formatted(" x --tensor-model-parallel-size {}", layout.tensor) : "", problem,
+           alternatives(context_sizes(spec, layout.tensor, spec.attention().heads)));
   }
   check_stages(spec, layout);
-  if (const int64_t replica = layout.tensor * layout.pipeline; layout.ranks % replica != 0) {
+  if (const int64_t replica = layout.token_ranks() * layout.pipeline; layout.ranks % replica != 0) {
     refuse(
-        "--tensor-model-parallel-size {} x --pipeline-model-parallel-size {} needs a multiple of {} ranks, "
+        "--tensor-model-parallel-size {}{} x --pipeline-model-parallel-size {} needs a multiple of {} ranks, "
         "and training has {}; set --nproc-per-node to match, or use sizes whose product is {}",
-        layout.tensor, layout.pipeline, replica, layout.ranks,
+        layout.tensor, layout.context > 1 ? formatted(" x --context-parallel-size {}", layout.context) : "",
+        layout.pipeline, replica, layout.ranks,
         alternatives(divisors_where(layout.ranks, [](int64_t /*size*/) { return true; })));
   }
   check_experts(spec, layout);
@@ -119,8 +136,10 @@ std::vector<Layout> possible_layouts(const ModelSpec& spec, int64_t ranks) {
   for (const int64_t pipeline :
        divisors_where(ranks, [&](int64_t size) { return size <= std::ssize(spec.layers); })) {
     for (const int64_t tensor : tensor_sizes(spec, ranks / pipeline)) {
-      for (const int64_t expert : expert_sizes(spec, ranks / pipeline))
-        layouts.push_back({ranks, tensor, pipeline, expert});
+      for (const int64_t context : context_sizes(spec, tensor, ranks / pipeline / tensor)) {
+        for (const int64_t expert : expert_sizes(spec, ranks / pipeline))
+          layouts.push_back({ranks, tensor, pipeline, expert, context});
+      }
     }
   }
   return layouts;
@@ -155,8 +174,9 @@ Layout separate_sampler_layout(const ModelSpec& spec, const Layout& trainer, int
 }
 
 std::string layout_text(const ModelSpec& spec, const Layout& layout) {
-  std::string text = formatted("{}: tensor {} x data {} x pipeline {}", counted(layout.ranks, "rank"),
-                               layout.tensor, layout.data(), layout.pipeline);
+  std::string text = formatted(
+      "{}: tensor {}{} x data {} x pipeline {}", counted(layout.ranks, "rank"), layout.tensor,
+      layout.context > 1 ? formatted(" x context {}", layout.context) : "", layout.data(), layout.pipeline);
   if (layout.pipeline > 1)
     text += formatted(" ({} layers)", joined(as_texts(layout.stage_layers(std::ssize(spec.layers))), ", "));
   if (layout.expert > 1) text += formatted(", experts over {}", layout.expert);

@@ -17,7 +17,8 @@ void check_frozen_layout(const ModelSpec& spec, Layout layout);
 std::vector<Layout> possible_layouts(const ModelSpec& spec, int64_t ranks);
 
 // How the trainer's ranks sample, in engines of `engine_ranks`, or by default with the trainer's tensor and
-// expert groups. An engine has no pipeline. Refuses a size that does not work, with those that would.
+// expert groups. An engine has no pipeline, and context ranks sample as replicas. Refuses a size that does
+// not work, with those that would.
 Layout sampler_layout(const ModelSpec& spec, const Layout& trainer, std::optional<int64_t> engine_ranks);
 
 // The same on `ranks` of their own, where by default an engine is as large as divides them.

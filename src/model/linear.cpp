@@ -37,8 +37,10 @@ Linear::Linear(Parameters& parameters, const std::vector<Projection>& projection
   std::vector<ParameterSpec> biases;
   int64_t first_output = 0;
   for (const Projection& projection : projections) {
-    weights.push_back(
-        {projection.module + ".weight", {projection.outputs, projection.inputs}, projection.layout});
+    weights.push_back({.name = projection.module + ".weight",
+                       .shape = {projection.outputs, projection.inputs},
+                       .layout = projection.layout,
+                       .is_adaptable = true});
     if (projection.has_bias) {
       biases.push_back(
           {projection.module + ".bias", {projection.outputs}, along(projection, 0), Initializer::kZeros});
@@ -57,15 +59,19 @@ Linear::Linear(Parameters& parameters, const std::vector<Projection>& projection
   if (projections.front().layout.dimension == 1 && !parameters.mesh()[Axis::kTensor].is_first()) bias_ = {};
 }
 
-Tensor Linear::operator()(const Tensor& input, const AdapterUse& use) const {
-  if (!use.enabled) return ops::linear(input, weight_, bias_, {});
-  std::vector<ops::LowRankUpdate> updates;
+std::vector<ops::LowRankUpdate> Linear::updates(const AdapterUse& use) const {
+  std::vector<ops::LowRankUpdate> all;
+  if (!use.enabled) return all;
   for (const Adapter& adapter : adapters_) {
-    updates.push_back(adapter.update);
+    all.push_back(adapter.update);
     if (use.dropout_keys.defined())
-      updates.back().dropout_keys = ops::derived_keys(use.dropout_keys, adapter.dropout_stream);
+      all.back().dropout_keys = ops::derived_keys(use.dropout_keys, adapter.dropout_stream);
   }
-  return ops::linear(input, weight_, bias_, updates);
+  return all;
+}
+
+Tensor Linear::operator()(const Tensor& input, const AdapterUse& use) const {
+  return ops::linear(input, weight_, bias_, updates(use));
 }
 
 }  // namespace onefold

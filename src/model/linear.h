@@ -33,6 +33,10 @@ class Linear {
   // of a sum.
   Tensor operator()(const Tensor& input, const AdapterUse& use) const;
 
+  // For a layer that applies the weight in another way.
+  const Tensor& weight() const { return weight_.value; }
+  std::vector<ops::LowRankUpdate> updates(const AdapterUse& use) const;
+
   // Of each projection's output, on this rank.
   const Shape& widths() const { return widths_; }
 

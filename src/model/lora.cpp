@@ -1,24 +1,18 @@
 #include "model/lora.h"
 
 #include "base/error.h"
+#include "model/decoder.h"
+#include "model/experts.h"
 
 namespace onefold {
 namespace {
 
-std::vector<std::string> projections_of(const ModelSpec& spec, const LayerSpec& layer) {
-  std::vector<std::string> names{"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj",
-                                 "self_attn.o_proj"};
-  if (layer.mixer == Mixer::kDeltaNet) {
-    names = {"linear_attn.in_proj_qkv", "linear_attn.in_proj_z", "linear_attn.in_proj_b",
-             "linear_attn.in_proj_a", "linear_attn.out_proj"};
-  }
-  if (!layer.has_experts) {
-    names.insert(names.end(), {"mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"});
-  } else if (spec.experts.shared_width > 0) {
-    names.insert(names.end(), {"mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj",
-                               "mlp.shared_expert.down_proj", "mlp.shared_expert_gate"});
-  }
-  return names;
+// A bare "down_proj" is that of the dense layers and the shared experts.
+bool selects(const std::string& target, const std::string& module) {
+  if (target == "all-experts") return true;
+  if (holds_experts(module) && target == "down_proj") return false;
+  if (target == "all-linear") return !holds_experts(module);
+  return module == with_plain_root(target) || module.ends_with("." + target);
 }
 
 // Beside routed experts an MLP's projections keep their parent's name, or PEFT takes them for the experts'.
@@ -37,9 +31,10 @@ std::vector<std::string> short_names(const ModelSpec& spec, const std::set<std::
 
 std::set<std::string> adaptable_modules(const ModelSpec& spec) {
   std::set<std::string> modules;
-  for (size_t layer = 0; layer < spec.layers.size(); ++layer) {
-    for (const std::string& projection : projections_of(spec, spec.layers[layer]))
-      modules.insert(formatted("model.layers.{}.{}", layer, projection));
+  const Decoder outline = Decoder::outline(spec, std::nullopt);
+  for (const Parameter& parameter : outline.parameters()) {
+    const std::string& name = parameter.name;
+    if (parameter.is_adaptable) modules.insert(holds_experts(name) ? name : name.substr(0, name.rfind('.')));
   }
   return modules;
 }
@@ -48,17 +43,18 @@ std::set<std::string> select_modules(const ModelSpec& spec, const std::vector<st
   const std::set<std::string> all = adaptable_modules(spec);
   std::set<std::string> selected;
   for (const std::string& target : targets) {
+    if (target == "all-experts" && spec.experts.count == 0)
+      refuse("--target-modules all-experts: the model has no routed experts; use all-linear");
     bool matched = false;
     for (const std::string& module : all) {
-      if (target != "all-linear" && module != with_plain_root(target) && !module.ends_with("." + target))
-        continue;
+      if (!selects(target, module)) continue;
       selected.insert(module);
       matched = true;
     }
     if (!matched) {
-      refuse("--target-modules {} names no module that LoRA can adapt; use all-linear or any of {}{}", target,
-             joined(short_names(spec, all), ", "),
-             spec.experts.count > 0 ? " (routers and routed experts take no adapter)" : "");
+      refuse("--target-modules {} names no module that LoRA can adapt; use all-linear{} or any of {}{}",
+             target, spec.experts.count > 0 ? ", all-experts" : "", joined(short_names(spec, all), ", "),
+             spec.experts.count > 0 ? " (routers take no adapter)" : "");
     }
   }
   return selected;
@@ -71,9 +67,12 @@ std::vector<std::string> targets_of(const ModelSpec& spec, const std::set<std::s
 }
 
 std::string coverage_text(const ModelSpec& spec, const LoraSpec& lora) {
+  const char* const frozen =
+      std::ranges::any_of(lora.modules, holds_experts)
+          ? "; routers stay frozen"
+          : "; routers and routed experts stay frozen (see --target-modules all-experts)";
   return formatted("rank {} on {}: {}{}", lora.rank, counted(std::ssize(lora.modules), "module"),
-                   joined(short_names(spec, lora.modules), ", "),
-                   spec.experts.count > 0 ? "; routers and routed experts stay frozen" : "");
+                   joined(short_names(spec, lora.modules), ", "), spec.experts.count > 0 ? frozen : "");
 }
 
 }  // namespace onefold

@@ -21,10 +21,11 @@ struct LoraSpec {
   std::set<std::string> modules;  // such as "model.layers.0.self_attn.q_proj"
 };
 
-// Every module that can carry an adapter: the layers' projections, but not routers or routed experts.
+// Every module that can carry an adapter: the layers' projections and the routed experts, but no router.
 std::set<std::string> adaptable_modules(const ModelSpec& spec);
 
-// The modules that --target-modules names: "all-linear", or the ends of module paths, as in PEFT.
+// The modules that --target-modules names: "all-linear", which leaves out the routed experts; "all-experts",
+// which does not; or the ends of module paths, as in PEFT.
 std::set<std::string> select_modules(const ModelSpec& spec, const std::vector<std::string>& targets);
 
 // The shortest list of targets that selects exactly `modules`.

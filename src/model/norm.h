@@ -14,11 +14,17 @@ struct Residual {
 
 class RmsNorm {
  public:
-  RmsNorm(const Blueprint& blueprint, const std::string& module, int64_t width)
+  RmsNorm(const Blueprint& blueprint, const std::string& module, int64_t width,
+          std::optional<double> epsilon = {})
       : zero_centered_(blueprint.spec.zero_centered_norms),
-        epsilon_(blueprint.spec.norm_epsilon),
+        epsilon_(epsilon.value_or(blueprint.spec.norm_epsilon)),
         weight_(blueprint.parameters.add(ParameterSpec{
             module + ".weight", {width}, {}, zero_centered_ ? Initializer::kZeros : Initializer::kOnes})) {}
+
+  // Of each value, for the backward pass. A fused norm keeps only its input.
+  static int64_t kept_bytes(const ModelSpec& spec, const Sharding& sharding) {
+    return spec.zero_centered_norms ? kFp32Bytes : sharding.element_size;
+  }
 
   NormWeight weight() const { return {ops::tracked(weight_), epsilon_, zero_centered_}; }
   Tensor operator()(const Tensor& input) const { return ops::rms_norm(input, weight()); }

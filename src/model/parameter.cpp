@@ -57,15 +57,20 @@ Region Parameters::shard_of(const ParameterSpec& spec) const {
 }
 
 ops::Weight Parameters::add(const std::vector<ParameterSpec>& parts) {
-  const bool is_base = parts.front().kind == ParameterKind::kBase;
-  const bool is_trained = trainable_ == (is_base ? Trainable::kBase : Trainable::kAdapters);
+  const ParameterKind kind = parts.front().kind;
+  const bool is_trained =
+      kind != ParameterKind::kBuffer &&
+      trainable_ == (kind == ParameterKind::kBase ? Trainable::kBase : Trainable::kAdapters);
   ops::Weight fused;
-  if (!placement_.shapes_only && std::ranges::count(stages_, mesh()[Axis::kPipeline].rank()) > 0) {
+  if (placement_.lender != nullptr) {
+    fused.value = placement_.lender->storage_.at(storage_.size());
+  } else if (!placement_.shapes_only && std::ranges::count(stages_, mesh()[Axis::kPipeline].rank()) > 0) {
     Shape shape = shard_of(parts.front()).shape();
     for (size_t i = 1; i < parts.size(); ++i) shape[0] += shard_of(parts[i]).shape()[0];
     fused.value = at::empty(shape, backend().options().dtype(parts.front().dtype_in(backend().dtype())));
     if (is_trained) fused.gradient = fused.value.new_zeros(shape, at::kFloat);
   }
+  storage_.push_back(fused.value);
 
   int64_t row = 0;
   for (const ParameterSpec& part : parts) {

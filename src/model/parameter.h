@@ -9,7 +9,8 @@
 
 namespace onefold {
 
-enum class ParameterKind : uint8_t { kBase, kAdapter };
+// A buffer belongs to the base, and is never trained.
+enum class ParameterKind : uint8_t { kBase, kAdapter, kBuffer };
 enum class Initializer : uint8_t { kNormal, kUniformByInputs, kOnes, kZeros, kLogOfDecayRate };
 
 // One tensor of a Hugging Face model or PEFT adapter. Loading, saving, resharding and the sum of gradients
@@ -24,6 +25,7 @@ struct ParameterSpec {
   Initializer initializer = Initializer::kNormal;
   ParameterKind kind = ParameterKind::kBase;
   bool keeps_fp32 = false;
+  bool is_adaptable = false;  // by LoRA
 };
 
 // Ranks that hold the same shard apply it to different tokens or heads, so each finds a part of its gradient.
@@ -49,9 +51,13 @@ WeightSource random_weights(int64_t seed, double normal_deviation);
 
 enum class Trainable : uint8_t { kNothing, kBase, kAdapters };
 
+class Parameters;
+
 struct Placement {
   Mesh mesh;
   bool shapes_only = false;  // allocate nothing, and need no backend
+  // The same model under a layout with the same shards, whose storage this one uses.
+  const Parameters* lender = nullptr;
 };
 
 // Lists every parameter of a model, also those of other pipeline stages, and allocates this rank's shards.
@@ -85,6 +91,7 @@ class Parameters {
   int64_t layer_ = 0;
   std::vector<int64_t> stages_{0};
   std::deque<Parameter> parameters_;
+  Tensors storage_;  // one for each call of add()
 };
 
 }  // namespace onefold

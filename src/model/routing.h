@@ -4,6 +4,7 @@
 
 #include "model/spec.h"
 #include "ops/collectives.h"
+#include "ops/context.h"
 #include "ops/expert_dispatch.h"
 
 namespace onefold {
@@ -18,13 +19,10 @@ class Routing {
   // Call before the forward pass, if balancing_loss() is to follow it.
   void track_balance() { balance_gradient_ = std::make_shared<Tensor>(); }
 
-  struct Choice {
-    Tensor experts;        // [own tokens, experts per token], int64
-    Tensor probabilities;  // the same shape, fp32
-  };
-  // probabilities [own tokens, experts]. Of equal ones the lowest expert wins, and a layer that is computed
-  // again repeats its choice.
-  Choice choose(int64_t layer, const Tensor& probabilities, int64_t per_token, const ops::TokenSplit& tokens);
+  // scores [own tokens, experts] -> those of each token's experts. `best` gives the router's own choice, [own
+  // tokens, experts per token], int64. A layer that is computed again repeats its choice.
+  Tensor choose(int64_t layer, const Tensor& scores, const ops::TokenSplit& tokens,
+                const std::function<Tensor()>& best);
 
   // For the layer's choice. A layer that is computed again reuses it, and so does not wait.
   const ops::ExpertDispatch& dispatch(int64_t layer, int64_t experts, const Group& group) {
@@ -40,8 +38,10 @@ class Routing {
   std::vector<ExpertId> choices(const ops::TokenSplit& tokens) const;
 
   // `weight` x experts x the sum over the experts of choices per token x mean probability, both pooled over
-  // the pass's layers. The backward pass adds `coefficient` times its gradient.
-  Tensor balancing_loss(double weight, double coefficient, const ops::TokenSplit& tokens);
+  // the pass's layers. The backward pass adds `coefficient` times its gradient. Each context rank gets its
+  // share.
+  Tensor balancing_loss(double weight, double coefficient, const ops::TokenSplit& tokens,
+                        const ops::ContextSplit& context);
 
  private:
   Tensor replayed_;

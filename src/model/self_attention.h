@@ -7,13 +7,12 @@ namespace onefold {
 // Divided among a tensor group by heads.
 class SelfAttention final : public Branch {
  public:
-  SelfAttention(const Blueprint& blueprint, const std::string& module, int64_t index);
+  SelfAttention(const Blueprint& blueprint, const std::string& module, const LayerSpec& layer);
+  static Cost cost(const ModelSpec& spec, const AttentionSpec& attention, const Sharding& sharding);
   Tensor operator()(const Tensor& input, const Pass& pass) const override;
 
  private:
-  int64_t index_;
-  int64_t head_size_;
-  bool gated_;
+  LayerSpec layer_;
   Linear query_key_value_;
   Linear output_;
   std::optional<RmsNorm> query_norm_;

@@ -4,8 +4,43 @@
 #include <vector>
 
 #include "base/json.h"
+#include "device/sigmoid_rule.h"
 
 namespace onefold {
+
+// All heads' keys and values come from one latent, and their keys end in the same rotary part.
+struct LatentSpec {
+  bool operator==(const LatentSpec&) const = default;
+
+  int64_t size = 0;
+  int64_t query_rank = 0;  // 0 where one projection gives the queries
+  int64_t plain_size = 0;  // of a key, without its rotary part
+  int64_t rotary_size = 0;
+  int64_t value_size = 0;
+  double scale = 0;          // of the scores
+  bool interleaved = false;  // neighbouring dimensions turn together
+};
+
+struct AttentionSpec {
+  bool operator==(const AttentionSpec&) const = default;
+
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_size = 0;  // with latents, the larger of a key and a value
+  int64_t window = 0;     // the most keys that a query sees; 0 for all
+  bool qkv_bias = false;
+  bool output_bias = false;
+  bool query_key_norm = false;
+  bool gated = false;
+  std::optional<LatentSpec> latent;
+};
+
+struct RotarySpec {
+  bool operator==(const RotarySpec&) const = default;
+
+  std::vector<float> frequencies;  // one per pair of rotated dimensions
+  double factor = 1;               // of the cosines and sines
+};
 
 struct DeltaNetSpec {
   bool operator==(const DeltaNetSpec&) const = default;
@@ -18,6 +53,7 @@ struct DeltaNetSpec {
   int64_t key_size = 0;
   int64_t value_size = 0;
   int64_t conv_width = 0;
+  bool fused_by_key_head = false;  // its inputs come from two projections, and not four
 };
 
 struct ExpertsSpec {
@@ -28,6 +64,8 @@ struct ExpertsSpec {
   int64_t width = 0;
   int64_t shared_width = 0;  // 0 for no shared expert
   bool normalizes_weights = false;
+  bool gates_shared = false;
+  std::optional<SigmoidRule> sigmoid;  // else the router is a softmax
 };
 
 enum class Mixer : uint8_t { kAttention, kDeltaNet };
@@ -40,6 +78,7 @@ struct LayerSpec {
   // Its number among the layers with the same mixer, and among those with experts.
   int64_t mixer_index = 0;
   int64_t experts_index = 0;
+  AttentionSpec attention;
 };
 
 // The architecture of a model. Families differ only in these values.
@@ -49,6 +88,10 @@ struct ModelSpec {
 
   bool operator==(const ModelSpec&) const = default;
   int64_t head_outputs() const { return is_reward_model ? 1 : vocabulary; }
+  // The layers' attention differs only in whether it has the window.
+  const AttentionSpec& attention() const { return layers.front().attention; }
+  int64_t window() const;
+  int64_t sliding_layers() const;
   int64_t layers_with(Mixer mixer) const { return std::ranges::count(layers, mixer, &LayerSpec::mixer); }
   int64_t layers_with_experts() const { return std::ranges::count(layers, true, &LayerSpec::has_experts); }
   // How many experts a token chooses on its way through the model.
@@ -57,26 +100,20 @@ struct ModelSpec {
   std::string family;
   std::vector<LayerSpec> layers;
   int64_t hidden = 0;
-  int64_t heads = 0;
-  int64_t kv_heads = 0;
-  int64_t head_size = 0;
   int64_t feed_forward = 0;  // 0 where every layer has experts
   int64_t vocabulary = 0;
   int64_t max_positions = 0;
+  int64_t prediction_layers = 0;  // for speculative decoding; they may follow the others in the files
+  RotarySpec rotary;
   DeltaNetSpec delta_net;
   ExpertsSpec experts;
   double norm_epsilon = 0;
   double initializer_range = 0;
   bool tied_head = false;
-  bool qkv_bias = false;
-  bool output_bias = false;
   bool feed_forward_bias = false;
-  bool query_key_norm = false;
-  bool gated_attention = false;
   bool zero_centered_norms = false;
   bool is_part_of_multimodal = false;
-  bool is_reward_model = false;           // its head gives one score, and no logits
-  std::vector<float> rotary_frequencies;  // one per pair of rotated dimensions
+  bool is_reward_model = false;  // its head gives one score, and no logits
 };
 
 // The config of a sequence classifier with one label on the same decoder.

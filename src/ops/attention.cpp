@@ -18,16 +18,18 @@ Tensors split_sequences(const Tensor& tokens, const Offsets& offsets) {
   return tokens.to(at::kFloat).split_with_sizes(lengths);
 }
 
-Tensor attend_one_sequence(const Tensor& query, const Tensor& key, const Tensor& value) {
+Tensor attend_one_sequence(const Tensor& query, const Tensor& key, const Tensor& value, int64_t window) {
   const int64_t queries = query.size(0);
   const int64_t keys = key.size(0);
   // [KV heads, heads sharing one, tokens, size]
   const auto by_head = [&](const Tensor& x) {
     return x.unflatten(1, {key.size(1), -1}).permute({1, 2, 0, 3});
   };
-  const Tensor future = query.new_ones({queries, keys}, at::kBool).triu(keys - queries + 1);
+  const Tensor all = query.new_ones({queries, keys}, at::kBool);
+  Tensor unseen = all.triu(keys - queries + 1);
+  if (window > 0) unseen = unseen.logical_or(all.tril(keys - queries - window));
   const Tensor scores = by_head(query).matmul(by_head(key).transpose(2, 3)) * attention_scale(query);
-  const Tensor weights = scores.masked_fill(future, -std::numeric_limits<float>::infinity()).softmax(-1);
+  const Tensor weights = scores.masked_fill(unseen, -std::numeric_limits<float>::infinity()).softmax(-1);
   return weights.matmul(by_head(value)).permute({2, 0, 1, 3}).flatten(1, 2);
 }
 
@@ -48,7 +50,7 @@ Tensor attention_reference(const Tensor& query, const Tensor& key, const Tensor&
   const Tensors values = split_sequences(value, layout.keys);
   Tensors outputs;
   for (size_t i = 0; i < queries.size(); ++i)
-    outputs.push_back(attend_one_sequence(queries[i], keys[i], values[i]));
+    outputs.push_back(attend_one_sequence(queries[i], keys[i], values[i], layout.window));
   return at::cat(outputs).to(query.scalar_type());
 }
 
@@ -56,7 +58,11 @@ Tensor gathered_attention(const Tensor& query, const KvPages& pages, const Paged
   const auto gathered = [&](const Tensor& pool) {
     return pool.flatten(0, 1).index_select(0, layout.key_slots);
   };
-  return attention(query, gathered(pages.keys), gathered(pages.values), layout);
+  const Tensor keys = gathered(pages.keys);
+  const Tensor values = gathered(pages.values);
+  // The kernels take no values that are narrower than their keys.
+  return pages.are_latent ? attention_reference(query, at::cat({keys, values}, 2), values, layout)
+                          : attention(query, keys, values, layout);
 }
 
 AttentionHeads rotated_heads(const AttentionInputs& inputs) {

@@ -2,6 +2,7 @@
 
 #include "device/backend.h"
 #include "ops/product.h"
+#include "ops/rows.h"
 
 namespace onefold::ops {
 namespace {
@@ -47,9 +48,7 @@ void add_gradients(const Tensor& sums, const Tensor& output_gradient, const Tens
   });
 }
 
-}  // namespace
-
-Tensor grouped_linear(const Tensor& input, const Weight& weight, const Tensor& ends) {
+Tensor plain_grouped_linear(const Tensor& input, const Weight& weight, const Tensor& ends) {
   const auto forward = [&] {
     return Forward{grouped_product(input, weight.value.mT(), ends), {weight.trainable() ? input : Tensor()}};
   };
@@ -58,6 +57,36 @@ Tensor grouped_linear(const Tensor& input, const Weight& weight, const Tensor& e
     if (weight.trainable()) add_gradients(weight.gradient, dense, saved[0], ends);
     return Tensors{grouped_product(dense, weight.value, ends)};
   });
+}
+
+// The grouped kernels take rows of a multiple of 16 bytes, so a factor's rank is padded with zeros.
+Tensor padded_grouped_linear(const Tensor& input, const Weight& factor, int64_t rank_dimension,
+                             const Tensor& ends) {
+  constexpr int64_t kRankUnit = 8;
+  const int64_t rank = factor.value.size(rank_dimension);
+  if (rank % kRankUnit == 0) return plain_grouped_linear(input, factor, ends);
+  const Tensor padded = padded_to(factor.value, round_up(rank, kRankUnit), rank_dimension);
+  return with_gradient(
+      {input}, [&] { return Forward{grouped_product(input, padded.mT(), ends), {input}}; },
+      [=](const Tensors& saved, const Tensor& gradient) {
+        const Tensor dense = gradient.contiguous();
+        if (factor.trainable()) {
+          const Tensor sums = factor.gradient.new_zeros(padded.sizes());
+          add_gradients(sums, dense, saved[0], ends);
+          factor.gradient.add_(sums.narrow(rank_dimension, 0, rank));
+        }
+        return Tensors{grouped_product(dense, padded, ends)};
+      });
+}
+
+}  // namespace
+
+Tensor grouped_linear(const Tensor& input, const Weight& weight, const Tensor& ends,
+                      const GroupedUpdate& update) {
+  Tensor output = plain_grouped_linear(input, weight, ends);
+  if (!update.a.value.defined()) return output;
+  const Tensor reduced = padded_grouped_linear(input, update.a, /*rank_dimension=*/1, ends);
+  return output.add(padded_grouped_linear(reduced, update.b, /*rank_dimension=*/2, ends), update.scale);
 }
 
 }  // namespace onefold::ops

@@ -16,9 +16,12 @@ Tensor rotate(const Tensor& input, const Tensor& cos, const Tensor& sin) {
 
 }  // namespace
 
-RotaryAngles rotary_angles(const Tensor& positions, const Tensor& frequencies, DType dtype) {
+RotaryAngles rotary_angles(const Tensor& positions, const Tensor& frequencies, DType dtype, double factor) {
   const Tensor angles = positions.to(at::kFloat).view({-1, 1, 1}) * at::cat({frequencies, frequencies});
-  return {angles.cos().to(dtype), angles.sin().to(dtype)};
+  const auto scaled = [&](const Tensor& values) {
+    return (factor == 1 ? values : values * factor).to(dtype);
+  };
+  return {scaled(angles.cos()), scaled(angles.sin())};
 }
 
 Tensor rotary(const Tensor& input, const RotaryAngles& angles) {

@@ -10,8 +10,9 @@ struct RotaryAngles {
   Tensor sin;
 };
 
-// positions [tokens]; frequencies [pairs], fp32.
-RotaryAngles rotary_angles(const Tensor& positions, const Tensor& frequencies, DType dtype);
+// positions [tokens]; frequencies [pairs], fp32. YaRN multiplies both results by a `factor`.
+RotaryAngles rotary_angles(const Tensor& positions, const Tensor& frequencies, DType dtype,
+                           double factor = 1);
 
 // input [tokens, heads, head size]. Dimension i turns with dimension i + pairs; any beyond those stay.
 Tensor rotary(const Tensor& input, const RotaryAngles& angles);

@@ -25,11 +25,15 @@ Tensor gather_rows(const Tensor& input, const Tensor& rows) {
       });
 }
 
-Tensor padded_to(const Tensor& input, int64_t rows) {
-  if (input.size(0) == rows) return input;
+void put_rows(const Tensor& pool, const Tensor& slots, const Tensor& rows) {
+  pool.index_copy_(0, slots.to(at::kLong), rows);
+}
+
+Tensor padded_to(const Tensor& input, int64_t length, int64_t dimension) {
+  if (input.size(dimension) == length) return input;
   Shape padding = input.sizes().vec();
-  padding[0] = rows - input.size(0);
-  return at::cat({input, input.new_zeros(padding)});
+  padding[dimension] = length - input.size(dimension);
+  return at::cat({input, input.new_zeros(padding)}, dimension);
 }
 
 }  // namespace onefold::ops

@@ -12,23 +12,23 @@
 #include "ops/grouped_linear.h"
 #include "ops/rms_norm.h"
 #include "ops/router.h"
+#include "ops/rows.h"
 #include "ops/swiglu.h"
 
 namespace onefold::ops {
 namespace {
-
-void put_rows(const Tensor& pool, const Tensor& slots, const Tensor& rows) {
-  pool.index_copy_(0, slots.to(at::kLong), rows);
-}
 
 // As training does it. A choice outside the range goes to the nearest expert within it, and weighs nothing.
 Tensor run_experts_by_groups(const Tensor& input, const ExpertChoice& choice, const ExpertRange& range) {
   const Tensor wanted = choice.experts - range.first;
   const Tensor own = wanted.clamp(0, range.count() - 1);
   const ExpertDispatch dispatch(own.to(at::kLong), range.count(), Group());
+  const auto product = [&](const Tensor& rows, const Tensor& matrices, const ExpertUpdate& update) {
+    return grouped_linear(rows, {matrices}, dispatch.ends(), {{update.a}, {update.b}, update.scale});
+  };
   const Tensor activations =
-      swiglu(grouped_linear(dispatch.to_experts(input), {range.gate_and_up}, dispatch.ends()));
-  return dispatch.combine(grouped_linear(activations, {range.down}, dispatch.ends()),
+      swiglu(product(dispatch.to_experts(input), range.gate_and_up, range.gate_and_up_update));
+  return dispatch.combine(product(activations, range.down, range.down_update),
                           choice.weights.masked_fill(own != wanted, 0));
 }
 
@@ -52,6 +52,12 @@ Tensor store_keys_reference(const AttentionInputs& inputs, const KvPages& pages,
   put_rows(pages.keys.flatten(0, 1), slots, heads.key);
   put_rows(pages.values.flatten(0, 1), slots, heads.value);
   return heads.query;
+}
+
+void store_latents(const Tensor& key, const Tensor& latent, const KvPages& pages, const Tensor& slots) {
+  const Tensor places = slots.to(at::kLong);
+  put_rows(pages.keys.flatten(0, 1), places, key);
+  put_rows(pages.values.flatten(0, 1), places, latent);
 }
 
 Tensor conv_step(const Tensor& input, const Tensor& weight, const Tensor& windows, const Tensor& slots) {
@@ -110,9 +116,23 @@ ExpertChoice choose_experts_reference(const Tensor& input, const Tensor& router,
           normalizes ? weights / weights.sum(1, /*keepdim=*/true) : weights};
 }
 
+ExpertChoice choose_by_sigmoid(const Tensor& logits, const Tensor& bias, int64_t per_token, bool normalizes,
+                               const SigmoidRule& rule) {
+  return backend().kernels().choose_by_sigmoid.or_else(choose_by_sigmoid_reference)(logits, bias, per_token,
+                                                                                    normalizes, rule);
+}
+
+ExpertChoice choose_by_sigmoid_reference(const Tensor& logits, const Tensor& bias, int64_t per_token,
+                                         bool normalizes, const SigmoidRule& rule) {
+  const Tensor scores = logits.sigmoid();
+  const Tensor experts = best_of(scores, bias, per_token, rule);
+  return {experts.to(at::kInt), sigmoid_weights(scores.gather(1, experts), normalizes, rule)};
+}
+
 Tensor run_experts(const Tensor& input, const ExpertChoice& choice, const ExpertRange& range) {
   const Kernels& kernels = backend().kernels();
-  if (kernels.run_experts) return kernels.run_experts.run(input, choice, range);
+  const bool is_adapted = range.gate_and_up_update.a.defined() || range.down_update.a.defined();
+  if (kernels.run_experts && !is_adapted) return kernels.run_experts.run(input, choice, range);
   // Without their own kernel, grouped products wait for the device.
   const bool may_group = kernels.grouped_product || !kernels.graphs;
   return (may_group ? run_experts_by_groups : run_experts_reference)(input, choice, range);
@@ -122,9 +142,14 @@ Tensor run_experts_reference(const Tensor& input, const ExpertChoice& choice, co
   const Tensor own = at::arange(range.first, range.first + range.count(), choice.experts.options());
   // [experts, rows, 1]
   const Tensor weights = ((choice.experts == own.view({-1, 1, 1})) * choice.weights).sum(2, /*keepdim=*/true);
-  const Tensor widened = input.expand({range.count(), -1, -1}).bmm(range.gate_and_up.mT());
+  const auto product = [](const Tensor& rows, const Tensor& matrices, const ExpertUpdate& update) {
+    const Tensor plain = rows.bmm(matrices.mT());
+    return update.a.defined() ? plain.add(rows.bmm(update.a.mT()).bmm(update.b.mT()), update.scale) : plain;
+  };
+  const Tensor widened =
+      product(input.expand({range.count(), -1, -1}), range.gate_and_up, range.gate_and_up_update);
   const Tensor activations = swiglu(widened.flatten(0, 1)).unflatten(0, {range.count(), -1});
-  return (activations.bmm(range.down.mT()) * weights).sum(0).to(input.scalar_type());
+  return (product(activations, range.down, range.down_update) * weights).sum(0).to(input.scalar_type());
 }
 
 }  // namespace onefold::ops

@@ -4,6 +4,7 @@
 // any value, and none waits for the device while there are graphs. `slots` [rows] are distinct, but for rows
 // that pad the step.
 
+#include "device/sigmoid_rule.h"
 #include "device/step_inputs.h"
 
 namespace onefold::ops {
@@ -16,6 +17,9 @@ Tensors add_norm_reference(const Tensor& residual, const Tensor& branch, const N
 // the pages. -> the queries, dense.
 Tensor store_keys(const AttentionInputs& inputs, const KvPages& pages, const Tensor& slots);
 Tensor store_keys_reference(const AttentionInputs& inputs, const KvPages& pages, const Tensor& slots);
+
+// The same for latent attention, whose key and latent [rows, 1, size] are ready.
+void store_latents(const Tensor& key, const Tensor& latent, const KvPages& pages, const Tensor& slots);
 
 // causal_conv for one token. input [rows, channels]; weight [channels, 1, width]; windows [all slots,
 // width - 1, channels], the oldest input first, which move on by one. -> [rows, channels], dense.
@@ -35,6 +39,12 @@ Tensor delta_step_reference(const DeltaProjections& inputs, const Tensor& states
 ExpertChoice choose_experts(const Tensor& input, const Tensor& router, int64_t per_token, bool normalizes);
 ExpertChoice choose_experts_reference(const Tensor& input, const Tensor& router, int64_t per_token,
                                       bool normalizes);
+
+// The same under a sigmoid router's rule. logits [rows, experts] and bias [experts] are fp32.
+ExpertChoice choose_by_sigmoid(const Tensor& logits, const Tensor& bias, int64_t per_token, bool normalizes,
+                               const SigmoidRule& rule);
+ExpertChoice choose_by_sigmoid_reference(const Tensor& logits, const Tensor& bias, int64_t per_token,
+                                         bool normalizes, const SigmoidRule& rule);
 
 // The weighted sum of those of each row's experts that are in the range. [rows, hidden] -> the same.
 Tensor run_experts(const Tensor& input, const ExpertChoice& choice, const ExpertRange& range);

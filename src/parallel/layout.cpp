@@ -8,13 +8,15 @@ namespace onefold {
 namespace {
 
 int64_t stride_of(const Layout& layout, Axis axis) {
-  if (axis == Axis::kData) return layout.tensor;
+  if (axis == Axis::kContext) return layout.tensor;
+  if (axis == Axis::kData) return layout.token_ranks();
   return axis == Axis::kPipeline ? layout.ranks / layout.pipeline : 1;
 }
 
 int64_t size_of(const Layout& layout, Axis axis) {
   if (axis == Axis::kData) return layout.data();
   if (axis == Axis::kTensor) return layout.tensor;
+  if (axis == Axis::kContext) return layout.context;
   if (axis == Axis::kPipeline) return layout.pipeline;
   return axis == Axis::kExpert ? layout.expert : layout.engine_ranks();
 }

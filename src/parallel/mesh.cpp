@@ -20,13 +20,15 @@ Mesh Mesh::unconnected(const Layout& layout) {
 }
 
 Tensor Mesh::sum_over_replicas(const Tensor& values) const {
-  return all_.sum(speaks_for_replica() ? values : values.zero_());
+  return all_.sum(has_a_term() ? values : values.zero_());
 }
 
 World Mesh::own_replica() const {
   Shape ranks;
-  for (const int64_t of_stage : layout_.peers(Axis::kPipeline, rank()))
-    std::ranges::copy(layout_.peers(Axis::kTensor, of_stage), std::back_inserter(ranks));
+  for (const int64_t of_stage : layout_.peers(Axis::kPipeline, rank())) {
+    for (const int64_t of_context : layout_.peers(Axis::kContext, of_stage))
+      std::ranges::copy(layout_.peers(Axis::kTensor, of_context), std::back_inserter(ranks));
+  }
   return world_.among(ranks);
 }
 

@@ -25,11 +25,10 @@ class Mesh {
   const Layout& layout() const { return layout_; }
   int64_t rank() const { return world_.rank(); }
 
-  // Sums what the head of each data-parallel replica found, in place and for every rank.
+  // Sums what the heads found, in place and for every rank. Each context rank of each data-parallel replica
+  // has a term.
   Tensor sum_over_replicas(const Tensor& values) const;
-  bool speaks_for_replica() const {
-    return (*this)[Axis::kPipeline].is_last() && (*this)[Axis::kTensor].is_first();
-  }
+  bool speaks_for_replica() const { return has_a_term() && (*this)[Axis::kContext].is_first(); }
 
   // The leader calls make(replica) for each data-parallel replica, and only that one's ranks get the result.
   template <typename Make>
@@ -37,19 +36,20 @@ class Mesh {
     return own_replica().from_leader([&] {
       if (!world_.leads()) return world_.receive<decltype(make(0))>(0);
       for (int64_t replica = 1; replica < layout_.data(); ++replica)
-        world_.send(make(replica), replica * layout_.tensor);
+        world_.send(make(replica), replica * layout_.token_ranks());
       return make(0);
     });
   }
 
  private:
+  bool has_a_term() const { return (*this)[Axis::kPipeline].is_last() && (*this)[Axis::kTensor].is_first(); }
   World own_replica() const;
 
   World world_;
   Layout layout_;
   Group all_;
   Group engine_on_host_;
-  std::array<Group, 5> groups_;
+  std::array<Group, 6> groups_;
 };
 
 }  // namespace onefold

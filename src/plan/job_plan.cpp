@@ -51,22 +51,26 @@ SchedulerLimits plan_sampling(const DataFacts& data, MemoryPlan& memory, Sizes& 
   const int64_t running =
       sizes.running_sequences ? *sizes.running_sequences : memory.fitting_sequences(sampling);
   sampling.sequences = std::min(running, groups * answers.answers);
+  const int64_t block_tokens = memory.device().kv_block_tokens;
+  SchedulerLimits limits =
+      SchedulerLimits{
+          .block_tokens = block_tokens, .running_sequences = running, .prefill_tokens = sizes.prefill_tokens}
+          .with_window_of(memory.workload().spec);
+  const int64_t least = limits.held(longest);
   const int64_t pool_tokens =
-      sizes.pool_tokens ? *sizes.pool_tokens : std::max(longest, memory.fitting_pool_tokens(sampling));
-  if (pool_tokens < longest) {
+      sizes.pool_tokens ? *sizes.pool_tokens : std::max(least, memory.fitting_pool_tokens(sampling));
+  if (pool_tokens < least) {
     refuse(
         "a KV pool of {} tokens cannot hold the longest sequence, of {}; raise --kv-pool-tokens or lower "
         "--rollout-max-response-len",
-        pool_tokens, longest);
+        pool_tokens, least);
   }
   sizes.running_sequences = running;
   sizes.pool_tokens = pool_tokens;
   if (longest < answers.longest_opening(data.longest_prompt) + answers.max_new_tokens)
     note("context  {} tokens; an answer that reaches it is cut off there", answers.context);
 
-  const int64_t block_tokens = memory.device().kv_block_tokens;
-  const SchedulerLimits limits{ceil_div(pool_tokens, block_tokens), block_tokens, running,
-                               sizes.prefill_tokens};
+  limits.blocks = ceil_div(pool_tokens, block_tokens);
   const SchedulerLimits used = limits_for(data.longest_prompt, groups, answers, limits);
   sampling.sequences = used.slots();
   sampling.pool_tokens = used.blocks * block_tokens;

@@ -12,6 +12,15 @@ constexpr int64_t kMostRanksToTry = 1024;
 // Devices that share a host, beyond which a tensor group is slow.
 constexpr int64_t kUsualRanksPerHost = 8;
 
+bool suits_frozen_models(const Workload& workload, const Layout& layout) {
+  try {
+    for (const Workload::Frozen& model : workload.frozen) check_frozen_layout(model.spec, layout);
+    return true;
+  } catch (const Refusal&) {
+    return false;
+  }
+}
+
 // With the smallest micro-batches and KV pool that work.
 Workload frugal(Workload workload, const Layout& layout) {
   workload.layout = layout;
@@ -26,14 +35,13 @@ Workload frugal(Workload workload, const Layout& layout) {
 
 // The present one first, then those that cost the least communication and idle time.
 std::vector<Layout> layouts_to_try(const Workload& workload, int64_t ranks) {
-  std::vector<Layout> layouts = possible_layouts(workload.spec, ranks);
+  std::vector<Layout> layouts = sensible_layouts(workload, ranks);
   std::erase_if(layouts, [&](const Layout& layout) {
     return layout.tensor > kUsualRanksPerHost || (layout.pipeline > 1 && !workload.trains);
   });
   std::ranges::stable_sort(layouts, {}, [](const Layout& layout) {
-    return std::tuple(layout.tensor * layout.pipeline, layout.pipeline, layout.expert);
+    return std::tuple(layout.token_ranks() * layout.pipeline, layout.pipeline, layout.tensor, layout.expert);
   });
-  std::erase_if(layouts, [&](const Layout& layout) { return !suits_frozen_models(workload, layout); });
   if (ranks == workload.layout.ranks) layouts.insert(layouts.begin(), workload.layout);
   return layouts;
 }
@@ -81,13 +89,15 @@ void report_memory(const MemoryPlan& plan) {
 
 }  // namespace
 
-bool suits_frozen_models(const Workload& workload, const Layout& layout) {
-  try {
-    for (const Workload::Frozen& model : workload.frozen) check_frozen_layout(model.spec, layout);
-    return true;
-  } catch (const Refusal&) {
-    return false;
-  }
+std::vector<Layout> sensible_layouts(const Workload& workload, int64_t ranks) {
+  // With fewer, a context rank's products are too small for a device.
+  constexpr int64_t kLeastTokensOfARank = 1024;
+  std::vector<Layout> layouts = possible_layouts(workload.spec, ranks);
+  std::erase_if(layouts, [&](const Layout& layout) {
+    return (layout.context > 1 && workload.longest_sample < layout.context * kLeastTokensOfARank) ||
+           !suits_frozen_models(workload, layout);
+  });
+  return layouts;
 }
 
 std::string options_for(const Workload& found, const Workload& given) {
@@ -102,6 +112,8 @@ std::string options_for(const Workload& found, const Workload& given) {
   if (layout != given.layout) {
     options.push_back(formatted("--tensor-model-parallel-size {} --pipeline-model-parallel-size {}",
                                 layout.tensor, layout.pipeline));
+    if (layout.context != given.layout.context)
+      options.push_back(formatted("--context-parallel-size {}", layout.context));
     if (given.layout.first_stage_layers + given.layout.last_stage_layers > 0) {
       options.emplace_back("--decoder-first-pipeline-num-layers 0 --decoder-last-pipeline-num-layers 0");
     }
@@ -168,7 +180,8 @@ void report(const MemoryPlan& plan) {
   if (workload.lora) note("lora     {}", coverage_text(workload.spec, *workload.lora));
   if (workload.layout.ranks > 1) note("layout   {}", layout_text(workload.spec, workload.layout));
   if (workload.sampling && workload.sampling->layout != workload.layout) {
-    note("sampler  {}, resharded for each round", layout_text(workload.spec, workload.sampling->layout));
+    note("sampler  {}{}", layout_text(workload.spec, workload.sampling->layout),
+         plan.resharded_bytes() > 0 ? ", resharded for each round" : "");
   }
   if (workload.recomputes && workload.may_recompute)
     note("layers are computed again in the backward pass, to fit the memory");

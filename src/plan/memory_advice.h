@@ -4,7 +4,8 @@
 
 namespace onefold {
 
-bool suits_frozen_models(const Workload& workload, const Layout& layout);
+// Those of so many ranks that its models allow, and that divide only long samples among context ranks.
+std::vector<Layout> sensible_layouts(const Workload& workload, int64_t ranks);
 
 // The options that turn the given job into the other.
 std::string options_for(const Workload& found, const Workload& given);

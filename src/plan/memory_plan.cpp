@@ -4,13 +4,13 @@
 
 #include "model/decoder.h"
 #include "parallel/redistribute.h"
+#include "rollout/prefill_state.h"
 #include "rollout/runner.h"
 #include "train/portions.h"
 
 namespace onefold {
 namespace {
 
-constexpr int64_t kFp32 = sizeof(float);
 // Sizes that are chosen to fit leave the rest to fragmentation and to other processes.
 constexpr int64_t kUsablePercent = 90;
 
@@ -119,7 +119,7 @@ int64_t MemoryPlan::offloaded_bytes(int64_t ranks_per_host) const {
   Shape by_host(ceil_div(layout.ranks, ranks_per_host));
   for (int64_t rank = 0; rank < layout.ranks; ++rank)
     by_host[rank / ranks_per_host] += stages_[rank / (layout.ranks / layout.pipeline)].owned;
-  return 3 * kFp32 * std::ranges::max(by_host);
+  return 3 * kFp32Bytes * std::ranges::max(by_host);
 }
 
 void MemoryPlan::set_passes(int64_t pass_tokens, int64_t longest_sample) {
@@ -128,7 +128,7 @@ void MemoryPlan::set_passes(int64_t pass_tokens, int64_t longest_sample) {
 }
 
 Footprint MemoryPlan::footprint(const Layout& layout) const {
-  return {workload_.spec, element_size_, layout.tensor};
+  return {workload_.spec, {element_size_, layout.tensor, layout.context}};
 }
 
 int64_t MemoryPlan::most_working_bytes(const Footprint& footprint,
@@ -140,7 +140,7 @@ int64_t MemoryPlan::most_working_bytes(const Footprint& footprint,
 }
 
 int64_t MemoryPlan::copy_bytes(const Layout& layout) const {
-  if (layout == workload_.layout) return 0;
+  if (layout.has_shards_of(workload_.layout)) return 0;
   const int64_t weights = stages_under(layout).front().weights * element_size_;
   return weights + std::min(2 * weights, kBucketBuffers * kBucketBytes);
 }
@@ -154,7 +154,7 @@ int64_t MemoryPlan::communicators() const {
     sizes.insert({sampling->layout.tensor, sampling->layout.expert, sampling->layout.engine_ranks()});
   sizes.erase(1);
   const bool publishes = workload_.is_of_engines || workload_.engine_ranks > 0;
-  return std::ssize(sizes) + (publishes ? 1 : 0) + (own.pipeline > 1 ? 1 : 0);
+  return std::ssize(sizes) + (publishes ? 1 : 0) + (own.pipeline > 1 ? 1 : 0) + (own.context > 1 ? 1 : 0);
 }
 
 // Their pool holds what one step makes, apart from what prefill has cached; and the driver keeps each launch.
@@ -170,8 +170,10 @@ int64_t MemoryPlan::graph_bytes(const Workload::Sampling& sampling) const {
   for (int64_t rows = 1; rows <= sampling.sequences; ++rows)
     sizes.insert(Runner::padded_rows(rows, sampling.sequences, layout.tensor));
   const Footprint own = footprint(layout);
+  const AttentionSpec& attention = spec.attention();
+  const int64_t outputs = attention.heads * (attention.latent ? attention.latent->size : attention.head_size);
   const int64_t per_row = (own.step_bytes() * layout.engine_ranks() / layout.tensor) +
-                          (kKeySplits * spec.heads * spec.head_size * kFp32 / layout.tensor);
+                          (kKeySplits * outputs * kFp32Bytes / layout.tensor);
   return (std::ssize(sizes) * std::ssize(spec.layers) * kBytesPerLayerOfGraph) + kWorkspaceBytes +
          (sampling.sequences * per_row) + (2 * own.head_bytes(sampling.sequences));
 }
@@ -183,9 +185,9 @@ Purposes MemoryPlan::held(const Stage& stage) const {
                     {"collective buffers",
                      (communicators() + std::ssize(stage.gradient_groups)) * device_.communicator_bytes},
                     {"weights", stage.weights * element_size_},
-                    {"master weights", optimizer_is_here && has_masters ? stage.owned * kFp32 : 0},
-                    {"gradients", (stage.trained + stage.summed) * kFp32},
-                    {"optimizer", optimizer_is_here ? 2 * stage.owned * kFp32 : 0}};
+                    {"master weights", optimizer_is_here && has_masters ? stage.owned * kFp32Bytes : 0},
+                    {"gradients", (stage.trained + stage.summed) * kFp32Bytes},
+                    {"optimizer", optimizer_is_here ? 2 * stage.owned * kFp32Bytes : 0}};
   for (size_t i = 0; i < stage.frozen.size() && (!workload_.offloads_frozen || device_.is_host()); ++i)
     purposes.emplace_back(workload_.frozen[i].role, stage.frozen[i] * element_size_);
   if (&stage == &stages_.back()) {
@@ -209,17 +211,26 @@ Purposes MemoryPlan::passes(size_t stage, int64_t tokens) const {
                holdings.largest_summed_shard + ((kBucketsInFlight - 1) * kGradientBucketValues));
   const auto [computed, scored] = rows_of(workload_, tokens);
   // Each answer has its own copy of a shared prompt's keys and values.
-  const int64_t copied_keys = workload_.recomputes ? 0 : (tokens - computed) * own.kv_bytes_per_token();
+  const int64_t copied_keys = workload_.recomputes ? 0 : (tokens - computed) * own.copied_key_bytes();
   // A divergence has both models' log-probs, in fp32.
-  const int64_t logits = workload_.teacher_hidden > 0
-                             ? (2 * own.trained_head_bytes(scored, /*fuses_logprobs=*/false)) +
-                                   (scored * workload_.teacher_hidden * element_size_)
-                             : own.trained_head_bytes(scored, device_.fuses_logprobs);
+  const int64_t logits =
+      workload_.teacher_hidden > 0
+          ? (2 * own.trained_head_bytes(scored, /*fuses_logprobs=*/false)) +
+                (scored * workload_.teacher_hidden * element_size_ / workload_.layout.context)
+          : own.trained_head_bytes(scored, device_.fuses_logprobs);
   return {{"activations",
            copied_keys + (computed * ((in_flight * kept) +
                                       (layers_at_work * most_working_bytes(own, holdings.layers))))},
           {"logits", stage + 1 == stages_.size() ? logits : 0},
-          {"gradient buckets", buckets * kFp32 * (device_.is_host() ? 2 : 1)}};
+          {"gradient buckets", buckets * kFp32Bytes * (device_.is_host() ? 2 : 1)}};
+}
+
+int64_t MemoryPlan::ring_tokens(const Workload::Sampling& sampling) const {
+  const SchedulerLimits ample{.blocks = std::numeric_limits<BlockId>::max(),
+                              .block_tokens = device_.kv_block_tokens,
+                              .running_sequences = sampling.sequences,
+                              .caches_prefixes = sampling.caches_prefixes};
+  return ample.with_window_of(workload_.spec).pagings().back().blocks * ample.block_tokens;
 }
 
 Purposes MemoryPlan::sampling(const Workload::Sampling& sampling) const {
@@ -231,18 +242,22 @@ Purposes MemoryPlan::sampling(const Workload::Sampling& sampling) const {
   const int64_t of_prefill = sampling.caches_prefixes ? 1 : 0;
   const int64_t gathered = device_.decodes_in_place ? of_prefill : sampling.answers_per_prompt;
   const int64_t attention_layers = std::max<int64_t>(1, spec.layers_with(Mixer::kAttention));
-  const int64_t pool = sampling.pool_tokens * own.kv_bytes_per_token();
-  const int64_t spare_blocks =
-      KvCache::spare_blocks(device_.kv_block_tokens) * device_.kv_block_tokens * own.kv_bytes_per_token();
+  const int64_t pool =
+      own.kv_bytes(sampling.pool_tokens, std::min(sampling.pool_tokens, ring_tokens(sampling)));
+  const int64_t spare_tokens = KvCache::spare_blocks(device_.kv_block_tokens) * device_.kv_block_tokens;
+  const int64_t expanded =
+      own.cost(spec.layers.front()).expanded_bytes *
+      std::max(sampling.longest_sequence,
+               std::min(PrefillState::kExpandedKeys, sampling.sequences * sampling.longest_sequence));
   // A prefill, or a step without its kernel, holds three copies of one layer's states.
   const SchedulerLimits limits{.running_sequences = sampling.sequences,
                                .caches_prefixes = sampling.caches_prefixes};
   const int64_t states = (limits.state_slots() + KvCache::kSpareSlots) * own.state_bytes_per_sequence();
   return {
       {"resharded weights", copy_bytes(sampling.layout)},
-      {"KV pool", pool + spare_blocks + (pool / attention_layers * gathered)},
+      {"KV pool", pool + own.kv_bytes(spare_tokens, spare_tokens) + (pool / attention_layers * gathered)},
       {"recurrent states", states + (3 * states / std::max<int64_t>(1, spec.layers_with(Mixer::kDeltaNet)))},
-      {"prefill and logits", (sampling.prefill_tokens * most_working_bytes(own, spec.layers)) +
+      {"prefill and logits", expanded + (sampling.prefill_tokens * most_working_bytes(own, spec.layers)) +
                                  (2 * own.head_bytes(sampling.sequences))},
       {"graphs", graph_bytes(sampling)}};
 }
@@ -251,7 +266,7 @@ Purposes MemoryPlan::scoring(size_t stage, int64_t tokens) const {
   Purposes most;
   for (size_t i = 0; i < workload_.frozen.size(); ++i) {
     const auto& [role, spec] = workload_.frozen[i];
-    const Footprint own(spec, element_size_, workload_.layout.tensor);
+    const Footprint own(spec, {element_size_, workload_.layout.tensor, workload_.layout.context});
     const bool has_head = stage + 1 == stages_.size();
     const int64_t logits =
         has_head ? own.trained_head_bytes(rows_of(workload_, tokens).scored, device_.fuses_logprobs) : 0;
@@ -305,7 +320,7 @@ void MemoryPlan::choose_recompute(int64_t pass_tokens) {
 }
 
 int64_t MemoryPlan::fitting_pass_tokens() const {
-  int64_t tokens = device_.batch_tokens;
+  int64_t tokens = device_.batch_tokens * workload_.layout.context;
   for (size_t stage = 0; stage < stages_.size(); ++stage) {
     while (tokens > 1 && std::max(total_of(passes(stage, tokens)), total_of(scoring(stage, tokens))) >
                              spare_bytes(stages_[stage]))
@@ -329,12 +344,18 @@ int64_t MemoryPlan::fitting_sequences(const Workload::Sampling& sampling) const 
   return std::clamp<int64_t>(room / (sampling.caches_prefixes ? 3 : 2) / state, 1, sampling.sequences);
 }
 
+// A token costs less once the rings of a window are all there, and nothing if every layer has them.
 int64_t MemoryPlan::fitting_pool_tokens(Workload::Sampling sampling) const {
-  sampling.pool_tokens = 0;
-  const int64_t room = spare_for_sampling(sampling);
-  const int64_t without_pool = total_of(this->sampling(sampling));
-  sampling.pool_tokens = 1;
-  return room / std::max<int64_t>(1, total_of(this->sampling(sampling)) - without_pool);
+  const auto from = [&](int64_t tokens) {
+    sampling.pool_tokens = tokens;
+    const int64_t room = spare_for_sampling(sampling);
+    const int64_t before = total_of(this->sampling(sampling));
+    ++sampling.pool_tokens;
+    const int64_t each = total_of(this->sampling(sampling)) - before;
+    return tokens + (each == 0 && tokens > 0 ? 0 : room / std::max<int64_t>(1, each));
+  };
+  const int64_t tokens = from(0);
+  return tokens > ring_tokens(sampling) ? from(ring_tokens(sampling)) : tokens;
 }
 
 }  // namespace onefold

@@ -86,6 +86,8 @@ class MemoryPlan {
   int64_t copy_bytes(const Layout& layout) const;
   int64_t communicators() const;
   int64_t graph_bytes(const Workload::Sampling& sampling) const;
+  // The most that the layers with a window hold, of all sequences together.
+  int64_t ring_tokens(const Workload::Sampling& sampling) const;
   Purposes held(const Stage& stage) const;
   Purposes passes(size_t stage, int64_t tokens) const;
   Purposes sampling(const Workload::Sampling& sampling) const;

@@ -114,7 +114,7 @@ class TrainerTime {
     const double weight_bytes = (real(stage_.weights) * element_size(job_) * repeats(trains, 1)) +
                                 (trains ? real(stage_.trained) * 2 * kFloatBytes : 0);
     const double of_products =
-        std::max(flops / real(layout().tensor) / (kProductShare * device().rates.flops),
+        std::max(flops / real(layout().token_ranks()) / (kProductShare * device().rates.flops),
                  weight_bytes / device().rates.bandwidth);
 
     const Footprint footprint = job_.memory.footprint(layout());
@@ -128,20 +128,25 @@ class TrainerTime {
       launches += kLaunchesOfALayer + (unfused > 0 ? kLaunchesOfDeltaRule : 0);
     }
     const double share = repeats(trains, 2) / 3;
-    const double logits = in_head * ratio(spec.vocabulary, layout().tensor);
+    const double logits = in_head * ratio(spec.vocabulary, layout().token_ranks());
     bytes = (bytes * share) + (logits * (device().fuses_logprobs ? kMovesOfALogit * element_size(job_)
                                                                  : kBytesOfAnUnfusedLogit));
     return std::max(of_products + (bytes / device().rates.bandwidth),
                     launches * share * device().rates.launch_seconds);
   }
 
-  // Each branch gathers its tokens and scatters its sums, and experts' rows go there and back.
+  // Each branch gathers its tokens and scatters its sums, and experts' rows and context ranks' heads go there
+  // and back.
   double sending_seconds(double samples, bool trains) const {
-    const double hidden = computed_tokens(samples) * real(workload().spec.hidden) * element_size(job_);
+    const double of_own_tokens = computed_tokens(samples) / real(layout().context) * element_size(job_);
+    const double hidden = of_own_tokens * real(workload().spec.hidden);
+    const Footprint footprint = job_.memory.footprint(layout());
     const double routed = hidden * ratio(workload().spec.experts.per_token, layout().tensor);
     double seconds = 0;
     for (const LayerSpec& layer : stage_.layers) {
       seconds += 4 * exchange_seconds(job_, hidden, layout().tensor);
+      const double heads = of_own_tokens * ratio(footprint.cost(layer).exchanged_values, layout().tensor);
+      seconds += 2 * exchange_seconds(job_, heads / 2, layout().context, layout().tensor);
       if (layer.has_experts) seconds += 2 * exchange_seconds(job_, routed, layout().expert);
     }
     const double handed_on = exchange_seconds(job_, 2 * hidden / real(layout().tensor),
@@ -182,8 +187,8 @@ double sampling_seconds(const JobPlan& job, const Workload::Sampling& sampling, 
   const Footprint footprint = job.sampler().footprint(layout);
   const int64_t answers = ceil_div(round.samples * (1 + round.rounds_ahead), layout.data());
   const int64_t keys = round.prompt + (round.mean_answer / 2);
-  const int64_t running =
-      std::clamp<int64_t>(sampling.pool_tokens / keys, 1, std::min(answers, sampling.sequences));
+  const int64_t running = std::clamp<int64_t>(sampling.pool_tokens / job.scheduler.held(keys), 1,
+                                              std::min(answers, sampling.sequences));
   // The longest answer takes its steps however few others are left.
   const double steps = std::max(real(round.longest_answer), ratio(answers * round.mean_answer, running));
   const double rows = real(answers * round.mean_answer) / steps;
@@ -200,7 +205,7 @@ double sampling_seconds(const JobPlan& job, const Workload::Sampling& sampling, 
   const double weights = real(job.sampler().stages_under(layout).front().weights) - (routed * unchosen);
   const double bytes =
       (weights * element_size(job)) +
-      (rows * real((keys * footprint.kv_bytes_per_token()) + (2 * footprint.state_bytes_per_sequence())));
+      (rows * real(footprint.kv_bytes_of_sequence(keys) + (2 * footprint.state_bytes_per_sequence())));
   const double layers = real(std::ssize(spec.layers));
   const double step =
       std::max(bytes / (kReadingShare * device.rates.bandwidth), computing(rows, {1, 1, keys})) +
@@ -276,7 +281,7 @@ TimeEstimate estimate_time(const JobPlan& plan, const RoundShape& round) {
                  (seconds + (time.total() / real(chunks_of(plan, round)))) / real(1 + round.rounds_ahead));
     time.waiting += std::max(0.0, period - time.total());
   }
-  if (plan.engines || sampling->layout != plan.workload().layout)
+  if (plan.engines || plan.memory.resharded_bytes() > 0)
     time.communication += moving_seconds(plan, sampling->layout);
   return time;
 }
@@ -289,10 +294,8 @@ std::optional<FasterPlan> faster_plan(const JobPlan& plan, DataFacts data, const
   const Workload& given = plan.workload();
   std::optional<FasterPlan> best;
   double to_beat = kClearlyFaster * estimate_time(plan, round).total();
-  for (const Layout& layout : possible_layouts(given.spec, given.layout.ranks)) {
-    if (layout.tensor > plan.request.ranks_per_host || !keeps_batch(layout) ||
-        !suits_frozen_models(given, layout))
-      continue;
+  for (const Layout& layout : sensible_layouts(given, given.layout.ranks)) {
+    if (layout.tensor > plan.request.ranks_per_host || !keeps_batch(layout)) continue;
     for (const bool offloads : std::set{false, given.offloads_optimizer}) {
       JobRequest request = with_layout(plan.request, layout);
       request.workload.offloads_optimizer = offloads;

@@ -18,7 +18,7 @@ DistillObjective::DistillObjective(const Dealt& own, const Teacher& teacher, dou
       metric_sums_(at::zeros({2}, backend().options().dtype(at::kFloat))) {}
 
 HeadResult DistillObjective::apply(const Decoder& model, const MicroBatch& micro, const Tensor& hidden) {
-  const Tensor theirs = teacher_hidden_.narrow(0, micro.share.first_target, hidden.size(0))
+  const Tensor theirs = teacher_hidden_.narrow(0, micro.first_own_target(), hidden.size(0))
                             .to(backend().device(), hidden.scalar_type(), /*non_blocking=*/true);
   const Tensor total = hidden.new_zeros({}, at::kFloat);
   const Tensor gradient = backpropagate_head(model, hidden, [&](Slice rows) {

@@ -46,7 +46,7 @@ Tensor Teacher::hidden_states(const Dealt& own) const {
   const int64_t targets = head_.defined() ? count_targets(passes.samples) : 0;
   Tensor all = staging_for(backend().device(), {targets, reference_.spec().hidden}, backend().dtype());
   run_forward(*reference_.load().model, passes, {}, [&](const MicroBatch& micro, const Tensor& hidden) {
-    all.narrow(0, micro.share.first_target, hidden.size(0)).copy_(hidden);
+    all.narrow(0, micro.first_own_target(), hidden.size(0)).copy_(hidden);
   });
   return all;
 }

@@ -11,27 +11,38 @@ namespace onefold {
 // Adds one token to each row's sequence, where that lies in the cache.
 class DecodeState final : public SequenceState {
  public:
-  // With a layout, the keys are gathered for want of a kernel.
-  DecodeState(const KvCache& cache, const StepTensors& rows, const std::optional<PagedLayout>& gathered)
+  // With a layout for each pool, the keys are gathered for want of a kernel.
+  DecodeState(const KvCache& cache, const StepTensors& rows, const std::vector<PagedLayout>& gathered)
       : cache_(cache), rows_(rows), gathered_(gathered) {}
 
-  Tensor attend(int64_t layer, const AttentionInputs& inputs) override {
+  Tensor attend(const LayerSpec& layer, const AttentionInputs& inputs) override {
+    const size_t pool = cache_.pool_of(layer);
     const KvPages pages = cache_.pages(layer);
-    const Tensor query = ops::store_keys(inputs, pages, rows_.key_slots);
-    return gathered_ ? ops::gathered_attention(query, pages, *gathered_)
-                     : backend().kernels().paged_decode.run(query, pages, rows_.paged);
+    return attend_in(pool, ops::store_keys(inputs, pages, rows_.key_slots[pool]), pages);
   }
-  Tensor convolve(int64_t layer, const Tensor& input, const Tensor& weight) override {
-    return ops::conv_step(input, weight, cache_.windows(layer), rows_.state_slots);
+  Tensor attend_to_latents(const LayerSpec& layer, const LatentInputs& inputs) override {
+    const size_t pool = cache_.pool_of(layer);
+    const KvPages pages = cache_.pages(layer);
+    ops::store_latents(inputs.key, inputs.latent, pages, rows_.key_slots[pool]);
+    return attend_in(pool, inputs.query, pages);
   }
-  Tensor recur(int64_t layer, const DeltaProjections& inputs) override {
-    return ops::delta_step(inputs, cache_.states(layer), cache_.scales(layer), rows_.state_slots);
+  Tensor recur(const LayerSpec& layer, const RecurrentInputs& inputs) override {
+    const int64_t index = layer.mixer_index;
+    const Tensor convolved =
+        ops::conv_step(inputs.channels, inputs.taps, cache_.windows(index), rows_.state_slots);
+    return ops::delta_step(inputs.after(convolved), cache_.states(index), cache_.scales(index),
+                           rows_.state_slots);
   }
 
  private:
+  Tensor attend_in(size_t pool, const Tensor& query, const KvPages& pages) const {
+    return gathered_.empty() ? backend().kernels().paged_decode.run(query, pages, rows_.paged[pool])
+                             : ops::gathered_attention(query, pages, gathered_[pool]);
+  }
+
   const KvCache& cache_;
   const StepTensors& rows_;
-  const std::optional<PagedLayout>& gathered_;
+  const std::vector<PagedLayout>& gathered_;
 };
 
 }  // namespace onefold

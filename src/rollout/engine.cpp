@@ -30,11 +30,11 @@ RolloutEngine::RolloutEngine(const Decoder& model, SamplingConfig sampling, cons
       sampling_(std::move(sampling)),
       // Without the kernel a step gathers each row's keys, and with a cache any number of rows may share
       // them.
-      scheduler_(limits,
+      scheduler_(limits.with_window_of(model.spec()),
                  backend().profile().counts_shared_blocks ||
                      (limits.caches_prefixes && !backend().kernels().paged_decode),
                  model.spec().layers_with(Mixer::kDeltaNet) > 0),
-      runner_(model, limits, sampling_.records_routes),
+      runner_(model, limits.with_window_of(model.spec()), sampling_.records_routes),
       // Running ahead computes a row too many for each answer that stops, which only a device makes up for.
       runs_ahead_(!backend().profile().is_host() || backend().kernels().graphs),
       caches_prefixes_(limits.caches_prefixes) {}

@@ -14,7 +14,7 @@ class KvCache {
   // Beyond the scheduler's blocks and slots there is a place for the rows that pad a step, and one for a
   // probe.
   struct Spare {
-    BlockTable blocks;
+    BlockTables blocks;
     BlockId slot;
   };
   static constexpr int64_t kSpareSlots = 2;
@@ -26,13 +26,12 @@ class KvCache {
   const Spare& for_padding() const { return padding_; }
   const Spare& for_probe() const { return probe_; }
 
-  int64_t block_tokens() const { return storage_.size(3); }
-  int64_t key_slot(const BlockTable& table, int64_t position) const {
-    return (table[position / block_tokens()] * block_tokens()) + (position % block_tokens());
-  }
-  KvPages pages(int64_t layer) const { return {storage_[layer][0], storage_[layer][1]}; }
-  // With every key listed. One table per sequence.
-  PagedLayout paged(AttentionLayout layout, const std::vector<const BlockTable*>& tables) const;
+  const std::vector<Paging>& pagings() const { return pagings_; }
+  size_t pool_of(const LayerSpec& layer) const { return layer.attention.window > 0 ? pools_.size() - 1 : 0; }
+  KvPages pages(const LayerSpec& layer) const;
+  bool has_latents() const { return pools_.front().are_latent; }
+  // With the first keys of each sequence's table listed, as many as the layout has.
+  PagedLayout paged(size_t pool, AttentionLayout layout, std::span<const BlockTables* const> tables) const;
   void make_copies(const StepPlan& plan) const;
 
   bool has_slots() const { return states_.defined(); }
@@ -44,7 +43,10 @@ class KvCache {
   void copy_slot(BlockId from, BlockId to) const;
 
  private:
-  Tensor storage_;
+  // Each [layers, blocks, block tokens, KV heads, size].
+  std::vector<KvPages> pools_;
+  std::vector<Paging> pagings_;
+  Shape places_in_pool_;  // by attention layer
   Tensor windows_;
   Tensor states_;
   Tensor scales_;

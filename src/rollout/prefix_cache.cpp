@@ -23,12 +23,12 @@ PrefixCache::Hit PrefixCache::find(std::span<const TokenId> tokens) {
   Hit best;
   while (best.tokens == 0 && !tokens.empty() && !entries_.empty()) {
     const auto after = entries_.upper_bound({tokens.begin(), tokens.end()});
-    if (after != entries_.end() && !after->second.slot)
+    if (after != entries_.end() && has_shorter_prefixes(*after))
       best = {after, common_prefix_length(after->first, tokens)};
     if (after == entries_.begin()) break;
     const auto before = std::prev(after);
     tokens = tokens.first(common_prefix_length(before->first, tokens));
-    const bool serves = !before->second.slot || tokens.size() == before->first.size();
+    const bool serves = has_shorter_prefixes(*before) || tokens.size() == before->first.size();
     if (serves && std::ssize(tokens) >= best.tokens) best = {before, std::ssize(tokens)};
   }
   if (best.tokens > 0) touch(best.entry);

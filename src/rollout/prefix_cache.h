@@ -7,7 +7,7 @@
 
 #include "base/interface.h"
 #include "base/numbers.h"
-#include "rollout/block_pool.h"
+#include "rollout/kv_pools.h"
 
 namespace onefold {
 
@@ -16,8 +16,7 @@ namespace onefold {
 class PrefixCache : NonCopyable {
  public:
   struct Entry {
-    BlockTable blocks;
-    // A recurrent state is that of all the tokens, so then no shorter prefix can be had from the entry.
+    BlockTables blocks;
     std::optional<BlockId> slot;
     std::vector<uint16_t> routes;
     std::optional<int64_t> request;  // that ended here, and may go on
@@ -30,7 +29,7 @@ class PrefixCache : NonCopyable {
     int64_t tokens = 0;  // 0 for a miss
   };
 
-  PrefixCache(BlockPool& blocks, BlockPool& slots) : blocks_(blocks), slots_(slots) {}
+  PrefixCache(KvPools& blocks, BlockPool& slots) : blocks_(blocks), slots_(slots) {}
 
   void keep(std::span<const TokenId> tokens, const Entry& entry);
   // The longest prefix that it has. That entry is then the last to be evicted.
@@ -44,9 +43,13 @@ class PrefixCache : NonCopyable {
   void clear();
 
  private:
+  // A recurrent state is that of all the tokens, and so is a ring that has gone round.
+  bool has_shorter_prefixes(const Entries::value_type& entry) const {
+    return !entry.second.slot && !blocks_.forgets(std::ssize(entry.first));
+  }
   void touch(Entries::iterator entry);
 
-  BlockPool& blocks_;
+  KvPools& blocks_;
   BlockPool& slots_;
   Entries entries_;
   std::map<int64_t, Entries::iterator> by_use_;

@@ -58,7 +58,7 @@ Tensor Runner::prefill(std::span<const StepPlan::Chunk> chunks) {
     return model_.forward(Batch({{filler}}), state);
   }
   std::vector<Segment> segments;
-  std::vector<const BlockTable*> tables;
+  std::vector<const BlockTables*> tables;
   std::vector<int64_t> slots;
   for (const auto& [sequence, tokens] : chunks) {
     segments.push_back(
@@ -97,7 +97,7 @@ StepResults Runner::draw(std::span<Sequence* const> sequences, const Tensor& hid
   return outputs_.download(rows, /*with_routes=*/false);
 }
 
-void Runner::run_decode(const StepShape& shape, const std::optional<PagedLayout>& gathered) const {
+void Runner::run_decode(const StepShape& shape, const std::vector<PagedLayout>& gathered) const {
   const StepTensors rows = inputs_.tensors(shape.rows, shape.needs);
   const Tensor drawn_before = outputs_.drawn().index_select(0, rows.sources).select(1, ops::kDrawnToken);
   const Tensor tokens = rows.tokens.where(rows.tokens >= 0, drawn_before.to(at::kInt));
@@ -107,14 +107,26 @@ void Runner::run_decode(const StepShape& shape, const std::optional<PagedLayout>
     outputs_.routes().narrow(0, 0, shape.rows).copy_(state.routing.own_choices().flatten(1));
 }
 
-PagedLayout Runner::gathered_layout(std::span<Sequence* const> sequences, int64_t rows) const {
-  std::vector<const BlockTable*> tables(rows, &cache_.for_padding().blocks);
-  Shape lengths(rows, 1);
-  for (size_t row = 0; row < sequences.size(); ++row) {
-    tables[row] = &sequences[row]->blocks;
-    lengths[row] = sequences[row]->length();
+std::vector<PagedLayout> Runner::gathered_layouts(std::span<Sequence* const> sequences, int64_t rows) const {
+  std::vector<const BlockTables*> tables(rows, &cache_.for_padding().blocks);
+  for (size_t row = 0; row < sequences.size(); ++row) tables[row] = &sequences[row]->blocks;
+  std::vector<PagedLayout> layouts;
+  for (Shape lengths : inputs_.host_lengths()) {
+    std::ranges::replace(lengths, 0, 1);
+    layouts.push_back(cache_.paged(
+        layouts.size(), {{Shape(rows, 1), backend().device()}, {lengths, backend().device()}}, tables));
   }
-  return cache_.paged({{Shape(rows, 1), backend().device()}, {lengths, backend().device()}}, tables);
+  return layouts;
+}
+
+std::vector<Shape> Runner::lengths_for_replay() const {
+  const std::vector<Shape>& by_pool = inputs_.host_lengths();
+  if (by_pool.size() == 1) return by_pool;
+  std::vector<Shape> by_layer;
+  for (const LayerSpec& layer : model_.spec().layers) {
+    if (layer.mixer == Mixer::kAttention) by_layer.push_back(by_pool[cache_.pool_of(layer)]);
+  }
+  return by_layer;
 }
 
 void Runner::capture(const StepShape& shape) {
@@ -125,7 +137,7 @@ void Runner::capture(const StepShape& shape) {
     graph_pool_ = backend().kernels().graphs.run();
   }
   try {
-    graphs_[shape] = graph_pool_->capture([this, shape] { run_decode(shape, std::nullopt); });
+    graphs_[shape] = graph_pool_->capture([this, shape] { run_decode(shape, {}); });
   } catch (const std::exception& error) {
     // It leaves the vendor's allocator in a state that no job can go on from.
     fail("a decode step of {} could not be captured: {}; pass --disable-kernels graphs",
@@ -137,10 +149,10 @@ StepResults Runner::decode(std::span<Sequence* const> sequences, StepShape shape
   if (graph_pool_) shape.rows = padded_rows(shape.rows, most_rows_, model_.mesh().layout().tensor);
   inputs_.upload(sequences, shape.rows);
   if (const auto graph = graphs_.find(shape); graph != graphs_.end()) {
-    graph->second->replay(inputs_.host_lengths());
+    graph->second->replay(lengths_for_replay());
   } else {
     run_decode(shape,
-               decodes_in_place_ ? std::nullopt : std::optional(gathered_layout(sequences, shape.rows)));
+               decodes_in_place_ ? std::vector<PagedLayout>() : gathered_layouts(sequences, shape.rows));
     if (graph_pool_) capture(shape);
   }
   mark_progress();

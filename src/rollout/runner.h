@@ -36,8 +36,9 @@ class Runner {
 
  private:
   void draw_rows(const Tensor& hidden, const DrawRules& rules) const;
-  void run_decode(const StepShape& shape, const std::optional<PagedLayout>& gathered) const;
-  PagedLayout gathered_layout(std::span<Sequence* const> sequences, int64_t rows) const;
+  void run_decode(const StepShape& shape, const std::vector<PagedLayout>& gathered) const;
+  std::vector<PagedLayout> gathered_layouts(std::span<Sequence* const> sequences, int64_t rows) const;
+  std::vector<Shape> lengths_for_replay() const;
   void capture(const StepShape& shape);
 
   const Decoder& model_;

@@ -6,6 +6,23 @@
 
 namespace onefold {
 
+SchedulerLimits SchedulerLimits::with_window_of(const ModelSpec& spec) const {
+  SchedulerLimits limits = *this;
+  limits.window = spec.window();
+  limits.every_layer_slides =
+      limits.window > 0 && spec.sliding_layers() == spec.layers_with(Mixer::kAttention);
+  return limits;
+}
+
+std::vector<Paging> SchedulerLimits::pagings() const {
+  const Paging plain{blocks, block_tokens};
+  if (window == 0) return {plain};
+  // No sequence has more than its ring, and a spare block when it is admitted.
+  const Paging rings{std::min(blocks, state_slots() * (ceil_div(window, block_tokens) + 1)), block_tokens,
+                     window};
+  return every_layer_slides ? std::vector{rings} : std::vector{plain, rings};
+}
+
 void Scheduler::add(Sequence sequence) {
   if (sequence.max_length > limits_.most_tokens()) {
     fail("a sequence of up to {} tokens cannot fit a KV pool that holds {}", sequence.max_length,
@@ -45,13 +62,12 @@ StepPlan Scheduler::plan_prefill() {
   StepPlan plan{.is_prefill = true};
   int64_t budget = limits_.prefill_tokens;
   int64_t running_answers = std::ssize(running_);
-  int64_t listed_blocks = 0;
+  Shape listed_blocks;
   for (Sequence& sequence : waiting_) {
     // One that was just preempted waits until the host has all its tokens.
     if (sequence.in_flight > 0 || sequence.finished) break;
     // A pass gathers each sequence's keys, shared or not, and has memory for one pool of them.
-    listed_blocks += ceil_div(sequence.length(), limits_.block_tokens);
-    if (budget == 0 || listed_blocks > limits_.blocks) break;
+    if (budget == 0 || !pools_.can_list(sequence.length(), listed_blocks)) break;
     if (sequence.blocks.empty() && !admit(sequence, running_answers, plan)) break;
     const int64_t end =
         sequence.computed < sequence.shared_tokens ? sequence.shared_tokens : sequence.length();
@@ -71,14 +87,16 @@ bool Scheduler::admit(Sequence& sequence, int64_t running_answers, StepPlan& pla
       cache_.find(std::span(sequence.trajectory.tokens).first(sequence.length() - 1));
   if (is_about_to_be_cached(sequence, hit.tokens, plan)) return false;
 
-  const int64_t blocks = ceil_div(sequence.length(), limits_.block_tokens);
-  const int64_t wanted = blocks - (hit.tokens / limits_.block_tokens) + answers;
-  while (pool_.free_blocks() < wanted && cache_.size() > (hit.tokens > 0 ? 1 : 0)) cache_.evict();
-  if (running_answers > 0 && pool_.free_blocks() < wanted) return false;
+  const auto fits = [&] {
+    return pools_.can_write({}, {hit.tokens, sequence.length() - hit.tokens}, answers);
+  };
+  while (!fits() && cache_.size() > (hit.tokens > 0 ? 1 : 0)) cache_.evict();
+  if (running_answers > 0 && !fits()) return false;
 
   if (hit.tokens > 0) continue_from(hit, sequence, plan);
-  if (hit.tokens == 0 || !has_states_) sequence.slot = allocate(slots_);
-  while (std::ssize(sequence.blocks) < blocks) sequence.blocks.push_back(allocate(pool_));
+  if (hit.tokens == 0 || !has_states_) sequence.slot = allocate_slot();
+  make_room(sequence);
+  pools_.make_writable(sequence.blocks, sequence.uncomputed(), plan.copies);
   sequence.is_stale = false;
   if (sequence.trajectory.logprobs.empty()) sequence.trajectory.cached_tokens = hit.tokens;
   return true;
@@ -99,9 +117,8 @@ bool Scheduler::is_about_to_be_cached(const Sequence& sequence, int64_t cached, 
 void Scheduler::continue_from(const PrefixCache::Hit& hit, Sequence& sequence, StepPlan& plan) {
   const auto& [tokens, entry] = *hit.entry;
   sequence.computed = hit.tokens;
-  sequence.blocks.assign(entry.blocks.begin(),
-                         entry.blocks.begin() + ceil_div(hit.tokens, limits_.block_tokens));
-  pool_.share(sequence.blocks);
+  sequence.blocks = pools_.first_blocks(entry.blocks, hit.tokens);
+  pools_.share(sequence.blocks);
   if (entry.slot) slots_.share({sequence.slot = *entry.slot});
   std::vector<uint16_t>& routes = sequence.trajectory.routes;
   if (const int64_t end = std::ssize(entry.routes) / std::ssize(tokens) * hit.tokens;
@@ -111,51 +128,47 @@ void Scheduler::continue_from(const PrefixCache::Hit& hit, Sequence& sequence, S
   // An episode takes back what it left, and then has nothing to copy.
   if (entry.request == sequence.trajectory.request && hit.tokens == std::ssize(tokens))
     cache_.erase(hit.entry);
-  if (has_states_) unshare(slots_, sequence.slot, plan.slot_copies);
-  if (hit.tokens % limits_.block_tokens != 0) unshare(pool_, sequence.blocks.back(), plan.copies);
+  if (has_states_) unshare_slot(sequence.slot, plan);
 }
 
-BlockId Scheduler::allocate(BlockPool& pool) {
-  while (pool.free_blocks() == 0 && cache_.size() > 0) cache_.evict();
-  return pool.allocate();
+BlockId Scheduler::allocate_slot() {
+  while (slots_.free_blocks() == 0 && cache_.size() > 0) cache_.evict();
+  return slots_.allocate();
 }
 
-void Scheduler::unshare(BlockPool& pool, BlockId& block, std::vector<StepPlan::BlockCopy>& copies) {
-  while (pool.is_shared(block) && pool.free_blocks() == 0 && cache_.size() > 0) cache_.evict();
-  if (!pool.is_shared(block)) return;
-  copies.push_back({block, pool.allocate()});
-  pool.release(std::exchange(block, copies.back().to));
+void Scheduler::unshare_slot(BlockId& slot, StepPlan& plan) {
+  while (slots_.is_shared(slot) && slots_.free_blocks() == 0 && cache_.size() > 0) cache_.evict();
+  if (!slots_.is_shared(slot)) return;
+  plan.slot_copies.push_back({slot, slots_.allocate()});
+  slots_.release(std::exchange(slot, plan.slot_copies.back().to));
 }
 
-// Its next token starts a block, or goes into a block that it still shares.
-bool Scheduler::needs_block(const Sequence& sequence) const {
-  return sequence.computed == std::ssize(sequence.blocks) * limits_.block_tokens ||
-         pool_.is_shared(sequence.blocks.back());
+bool Scheduler::make_room(const Sequence& sequence) {
+  while (!pools_.can_write(sequence.blocks, sequence.uncomputed())) {
+    if (!cache_.evict()) return false;
+  }
+  return true;
 }
 
 StepPlan Scheduler::plan_decode() {
   StepPlan plan;
-  int64_t listed_blocks = 0;
+  Shape listed_blocks;
   for (Sequence& sequence : running_) {
     if (!sequence.needs_a_token()) continue;
-    listed_blocks += ceil_div(sequence.length(), limits_.block_tokens);
-    if (counts_shared_blocks_ && listed_blocks > limits_.blocks) break;
-    while (needs_block(sequence) && pool_.free_blocks() == 0) {
-      if (cache_.evict()) continue;
+    if (counts_shared_blocks_ && !pools_.can_list(sequence.length(), listed_blocks)) break;
+    while (!make_room(sequence)) {
       const bool is_youngest = &sequence == &running_.back();
       preempt_youngest();
       if (is_youngest) return plan;
     }
-    if (sequence.computed == std::ssize(sequence.blocks) * limits_.block_tokens)
-      sequence.blocks.push_back(pool_.allocate());
-    unshare(pool_, sequence.blocks.back(), plan.copies);
+    pools_.make_writable(sequence.blocks, sequence.uncomputed(), plan.copies);
     plan.chunks.push_back({&sequence, 1});
   }
   return plan;
 }
 
 void Scheduler::release(Sequence& sequence) {
-  pool_.release(sequence.blocks);
+  pools_.release(sequence.blocks);
   slots_.release(sequence.slot);
 }
 
@@ -180,21 +193,20 @@ std::vector<Sequence*> Scheduler::advance(const StepPlan::Chunk& chunk) {
   std::vector<Sequence*> answers{&sequence};
   const int64_t count = std::exchange(sequence.answers, 1);
   for (int64_t sample = 1; sample < count; ++sample) {
-    pool_.share(sequence.blocks);
+    pools_.share(sequence.blocks);
     Sequence& other = running_.emplace_back(sequence);
     other.trajectory.sample += sample;
     other.trajectory.request += sample;
     other.trajectory.cached_tokens = sequence.length();
-    other.slot = allocate(slots_);
+    other.slot = allocate_slot();
     answers.push_back(&other);
   }
   return answers;
 }
 
 void Scheduler::cache(const Sequence& sequence, BlockId slot, std::optional<int64_t> request) {
-  const auto blocks = sequence.blocks.begin();
   cache_.keep(std::span(sequence.trajectory.tokens).first(sequence.computed),
-              {.blocks = {blocks, blocks + ceil_div(sequence.computed, limits_.block_tokens)},
+              {.blocks = pools_.first_blocks(sequence.blocks, sequence.computed),
                .slot = has_states_ ? std::optional(slot) : std::nullopt,
                .routes = sequence.trajectory.routes,
                .request = request});
@@ -208,7 +220,7 @@ std::optional<BlockId> Scheduler::cache_prompt(const Sequence& sequence) {
     cache(sequence, 0, std::nullopt);
     return std::nullopt;
   }
-  const BlockId slot = allocate(slots_);
+  const BlockId slot = allocate_slot();
   cache(sequence, slot, std::nullopt);
   slots_.release(slot);
   return slot;

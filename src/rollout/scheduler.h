@@ -3,6 +3,7 @@
 #include <limits>
 #include <list>
 
+#include "model/spec.h"
 #include "rollout/prefix_cache.h"
 #include "rollout/sequence.h"
 
@@ -13,7 +14,14 @@ struct SchedulerLimits {
   int64_t slots() const { return std::max(running_sequences, largest_group); }
   // With those that only the prefix cache fills.
   int64_t state_slots() const { return slots() + (caches_prefixes ? ceil_div(slots(), 4) : 0); }
-  int64_t most_tokens() const { return std::min(longest_sequence, blocks * block_tokens); }
+  // What a sequence of so many tokens has in the largest pool.
+  int64_t held(int64_t tokens) const { return pagings().front().held(tokens); }
+  int64_t most_tokens() const {
+    return held(longest_sequence) <= blocks * block_tokens ? longest_sequence : blocks * block_tokens;
+  }
+  SchedulerLimits with_window_of(const ModelSpec& spec) const;
+  // Any pool with a window is the last.
+  std::vector<Paging> pagings() const;
 
   int64_t blocks = 0;
   int64_t block_tokens = 0;
@@ -22,6 +30,8 @@ struct SchedulerLimits {
   int64_t largest_group = 1;
   int64_t longest_sequence = std::numeric_limits<int64_t>::max();
   bool caches_prefixes = false;
+  int64_t window = 0;
+  bool every_layer_slides = false;
 };
 
 // One forward pass: prefill or decode.
@@ -29,10 +39,6 @@ struct StepPlan {
   struct Chunk {
     Sequence* sequence;
     int64_t tokens;  // from sequence->computed on
-  };
-  struct BlockCopy {
-    BlockId from;
-    BlockId to;
   };
 
   bool is_prefill = false;
@@ -53,7 +59,7 @@ class Scheduler {
       : limits_(limits),
         counts_shared_blocks_(counts_shared_blocks),
         has_states_(has_states),
-        pool_(limits.blocks),
+        pools_(limits.pagings()),
         slots_(limits.state_slots()) {}
 
   void add(Sequence sequence);
@@ -76,7 +82,7 @@ class Scheduler {
   void on_new_weights();
 
   int64_t preemptions() const { return preemptions_; }
-  int64_t free_blocks() const { return pool_.free_blocks(); }
+  int64_t free_blocks() const { return pools_.free_blocks(); }
 
  private:
   StepPlan plan_prefill();
@@ -85,18 +91,19 @@ class Scheduler {
   bool is_about_to_be_cached(const Sequence& sequence, int64_t cached, const StepPlan& plan) const;
   void continue_from(const PrefixCache::Hit& hit, Sequence& sequence, StepPlan& plan);
   void cache(const Sequence& sequence, BlockId slot, std::optional<int64_t> request);
-  BlockId allocate(BlockPool& pool);
-  void unshare(BlockPool& pool, BlockId& block, std::vector<StepPlan::BlockCopy>& copies);
-  bool needs_block(const Sequence& sequence) const;
+  BlockId allocate_slot();
+  void unshare_slot(BlockId& slot, StepPlan& plan);
+  // Evicts from the prefix cache until its tokens have blocks to go into. False if that is not enough.
+  bool make_room(const Sequence& sequence);
   void preempt_youngest();
   void release(Sequence& sequence);
 
   SchedulerLimits limits_;
   bool counts_shared_blocks_;
   bool has_states_;
-  BlockPool pool_;
+  KvPools pools_;
   BlockPool slots_;
-  PrefixCache cache_{pool_, slots_};
+  PrefixCache cache_{pools_, slots_};
   std::list<Sequence> waiting_;
   std::list<Sequence> running_;
   int64_t preemptions_ = 0;

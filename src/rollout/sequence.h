@@ -2,7 +2,7 @@
 
 #include "base/random.h"
 #include "ops/sample.h"
-#include "rollout/block_pool.h"
+#include "rollout/kv_pools.h"
 #include "rollout/trajectory.h"
 
 namespace onefold {
@@ -11,6 +11,7 @@ namespace onefold {
 struct Sequence {
   // With a place for each token that is in flight.
   int64_t length() const { return std::ssize(trajectory.tokens); }
+  Slice uncomputed() const { return {computed, length() - computed}; }
   bool needs_a_token() const { return !finished && length() < max_length; }
 
   Trajectory trajectory;
@@ -19,7 +20,7 @@ struct Sequence {
   int64_t max_length = 0;
   // How many answers it stands for. A group is one sequence until its prompt is computed.
   int64_t answers = 1;
-  BlockTable blocks;
+  BlockTables blocks;
   BlockId slot = 0;      // of its recurrent state, while it has blocks
   int64_t computed = 0;  // tokens whose keys and values are in `blocks`
   // Tokens that the device is drawing and the host has not seen, and the row of the last in its step.

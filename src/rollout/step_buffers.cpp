@@ -10,21 +10,22 @@
 namespace onefold {
 namespace {
 
-// The block tables follow them.
+// Each pool has the last two. The block tables follow them.
 enum Field : uint8_t {
   kToken,
   kSource,
   kPosition,
-  kLength,
-  kKeySlot,
   kStateSlot,
   kNoiseKey,
   kColdness,
   kTopP,
   kTopK,
   kGreedy,
-  kFields
+  kLength,
+  kKeySlot
 };
+
+int64_t of_pool(Field field, size_t pool) { return field + (2 * static_cast<int64_t>(pool)); }
 
 // In values, so that a field starts as a tensor of its own would.
 constexpr int64_t kFieldAlignment = 128;
@@ -39,25 +40,33 @@ StepInputs::StepInputs(const KvCache& cache, int64_t most_rows, int64_t longest_
                .blocks = cache.for_padding().blocks,
                .slot = cache.for_padding().slot},
       field_stride_(round_up(most_rows, kFieldAlignment)),
-      table_width_(ceil_div(std::max(longest_sequence, KvCache::kProbeTokens), cache.block_tokens())),
-      on_device_(at::zeros({(kFields * field_stride_) + (most_rows * table_width_)},
-                           backend().options().dtype(at::kInt))) {
+      host_lengths_(cache.pagings().size()) {
+  int64_t size = of_pool(kLength, cache.pagings().size()) * field_stride_;
+  for (const Paging& paging : cache.pagings()) {
+    table_starts_.push_back(round_up(size, kFieldAlignment));
+    table_widths_.push_back(paging.blocks_for(std::max(longest_sequence, KvCache::kProbeTokens)));
+    size = table_starts_.back() + (most_rows * table_widths_.back());
+  }
+  on_device_ = at::zeros({size}, backend().options().dtype(at::kInt));
   for (Tensor& buffer : on_host_)
     buffer = staging_for(backend().device(), on_device_.sizes(), at::kInt).zero_();
 }
 
 void StepInputs::write_row(int32_t* buffer, int64_t row, const Sequence& sequence) const {
-  const auto set = [&](Field field, int64_t value) {
+  const auto set = [&](int64_t field, int64_t value) {
     buffer[(field * field_stride_) + row] = static_cast<int32_t>(value);
   };
   const int64_t position = sequence.length() - 1;
   set(kToken, sequence.in_flight > 0 ? -1 : sequence.trajectory.tokens.back());
   set(kSource, sequence.drawn_row);
   set(kPosition, position);
-  set(kLength, sequence.length());
-  set(kKeySlot, cache_.key_slot(sequence.blocks, position));
   set(kStateSlot, sequence.slot);
-  std::ranges::copy(sequence.blocks, buffer + (kFields * field_stride_) + (row * table_width_));
+  for (size_t pool = 0; const Paging& paging : cache_.pagings()) {
+    set(of_pool(kLength, pool), paging.held(sequence.length()));
+    set(of_pool(kKeySlot, pool), paging.key_slot(sequence.blocks[pool], position));
+    std::ranges::copy(sequence.blocks[pool], buffer + table_starts_[pool] + (row * table_widths_[pool]));
+    ++pool;
+  }
 
   const ops::SamplingRule& rule = sequence.rule;
   set(kNoiseKey, (sequence.key / sequence.trajectory.sample / sequence.length()).bits32());
@@ -69,29 +78,35 @@ void StepInputs::write_row(int32_t* buffer, int64_t row, const Sequence& sequenc
 
 void StepInputs::upload(std::span<Sequence* const> sequences, int64_t rows) {
   std::swap(on_host_[0], on_host_[1]);
-  host_lengths_.assign(rows, 0);
-  for (int64_t row = 0; row < rows; ++row) {
-    const bool pads = row >= std::ssize(sequences);
-    write_row(on_host_[0].data_ptr<int32_t>(), row, pads ? padding_ : *sequences[row]);
-    if (!pads) host_lengths_[row] = sequences[row]->length();
+  for (int64_t row = 0; row < rows; ++row)
+    write_row(on_host_[0].data_ptr<int32_t>(), row, row < std::ssize(sequences) ? *sequences[row] : padding_);
+  for (size_t pool = 0; pool < host_lengths_.size(); ++pool) {
+    Shape& lengths = host_lengths_[pool];
+    lengths.assign(rows, 0);
+    for (size_t row = 0; row < sequences.size(); ++row)
+      lengths[row] = cache_.pagings()[pool].held(sequences[row]->length());
+    // Attention over no key at all may be captured as other launches.
+    if (sequences.empty()) lengths[0] = 1;
   }
-  // Attention over no key at all may be captured as other launches.
-  if (sequences.empty()) host_lengths_[0] = 1;
-  const int64_t used = (kFields * field_stride_) + (rows * table_width_);
+  const int64_t used = table_starts_.back() + (rows * table_widths_.back());
   on_device_.narrow(0, 0, used).copy_(on_host_[0].narrow(0, 0, used), /*non_blocking=*/true);
 }
 
 StepTensors StepInputs::tensors(int64_t rows, const DrawNeeds& needs) const {
-  const auto field = [&](Field which) { return on_device_.narrow(0, which * field_stride_, rows); };
-  const Tensor tables = on_device_.narrow(0, kFields * field_stride_, rows * table_width_).view({rows, -1});
-  return {.tokens = field(kToken),
-          .sources = field(kSource),
-          .positions = field(kPosition),
-          .key_slots = field(kKeySlot),
-          .state_slots = field(kStateSlot),
-          .paged = {tables, field(kLength), host_lengths_},
-          .rules = {field(kNoiseKey), field(kColdness).view(at::kFloat), field(kTopP).view(at::kFloat),
-                    field(kTopK), field(kGreedy), needs}};
+  const auto field = [&](int64_t which) { return on_device_.narrow(0, which * field_stride_, rows); };
+  StepTensors all{.tokens = field(kToken),
+                  .sources = field(kSource),
+                  .positions = field(kPosition),
+                  .state_slots = field(kStateSlot),
+                  .rules = {field(kNoiseKey), field(kColdness).view(at::kFloat),
+                            field(kTopP).view(at::kFloat), field(kTopK), field(kGreedy), needs}};
+  for (size_t pool = 0; pool < host_lengths_.size(); ++pool) {
+    const Tensor tables =
+        on_device_.narrow(0, table_starts_[pool], rows * table_widths_[pool]).view({rows, -1});
+    all.key_slots.push_back(field(of_pool(kKeySlot, pool)));
+    all.paged.push_back({tables, field(of_pool(kLength, pool)), host_lengths_[pool]});
+  }
+  return all;
 }
 
 void StepResults::wait() const {

@@ -13,10 +13,11 @@ struct StepTensors {
   Tensor tokens;   // as the host knows them, or else -1
   Tensor sources;  // then the row of the step before that drew it
   Tensor positions;
-  Tensor key_slots;
   Tensor state_slots;
-  PagedRows paged;
   DrawRules rules;
+  // One for each pool of the cache.
+  Tensors key_slots;
+  std::vector<PagedRows> paged;
 };
 
 // A step's inputs, in one buffer that never moves and is filled by one copy. The host has two, so that it can
@@ -27,7 +28,8 @@ class StepInputs {
 
   // A row for each sequence's last token and the drawing of its next, and then padding up to `rows`.
   void upload(std::span<Sequence* const> sequences, int64_t rows);
-  const Shape& host_lengths() const { return host_lengths_; }
+  // For each pool.
+  const std::vector<Shape>& host_lengths() const { return host_lengths_; }
   // Views of the first rows.
   StepTensors tensors(int64_t rows, const DrawNeeds& needs) const;
 
@@ -37,10 +39,11 @@ class StepInputs {
   const KvCache& cache_;
   Sequence padding_;
   int64_t field_stride_;
-  int64_t table_width_;
+  Shape table_starts_;  // by pool
+  Shape table_widths_;
   Tensor on_device_;
   std::array<Tensor, 2> on_host_;
-  Shape host_lengths_;
+  std::vector<Shape> host_lengths_;
 };
 
 // What a step has drawn, on its way to the host.

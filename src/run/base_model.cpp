@@ -33,6 +33,7 @@ std::string first_rows_digest(const Parameters& parameters, const WeightSource& 
 ModelSpec maths_of(const Json& config) {
   ModelSpec spec = ModelSpec::from_config(config, "the saved config");
   spec.max_positions = 0;
+  spec.prediction_layers = 0;
   spec.initializer_range = 0;
   spec.is_part_of_multimodal = false;
   return spec;
@@ -43,7 +44,8 @@ ModelSpec maths_of(const Json& config) {
 std::string base_digest(ModelSource& source, const Decoder& model) {
   const World& world = model.mesh().world();
   const WeightSource weights = source.base_weights_for(model);
-  const std::vector<const Parameter*> parameters = model.parameters().of_kind(ParameterKind::kBase);
+  std::vector<const Parameter*> parameters = model.parameters().of_kind(ParameterKind::kBase);
+  std::ranges::copy(model.parameters().of_kind(ParameterKind::kBuffer), std::back_inserter(parameters));
   std::vector<std::string> digests;
   for (int64_t i = world.rank(); i < std::ssize(parameters); i += world.size())
     digests.push_back(digest_of_values(*parameters[i], weights));

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/log.h"
 #include "cli/option.h"
 
 namespace onefold {
@@ -41,8 +42,22 @@ ModelSource::ModelSource(const ModelOptions& options, Files& files, bool with_we
           locate(options.option, options.model, options.hub, files, with_weights && !options.random_init)) {
   const fs::path adapter =
       options.adapter.empty() ? fs::path() : locate("--adapter", options.adapter, options.hub, files, true);
+  fit_context(adapter);
   fit_head(adapter);
   if (!adapter.empty()) adapter_.emplace(adapter, spec());
+}
+
+// An adapter has no config of its own, and means something else without the scaling that it was trained with.
+void ModelSource::fit_context(const fs::path& adapter) {
+  std::string scaling = options_.rope_scaling;
+  if (scaling.empty() && !adapter.empty() && fs::exists(adapter / kBaseRecordFile)) {
+    if (const Json recorded = member(read_json_object(adapter / kBaseRecordFile), "rope_scaling");
+        !recorded.is_null()) {
+      scaling = to_text(recorded);
+      note("rope     {}, as the adapter was trained", scaling);
+    }
+  }
+  pretrained_.set_context(scaling, options_.context);
 }
 
 void ModelSource::fit_head(const fs::path& adapter) {
@@ -126,7 +141,7 @@ WeightSource ModelSource::weights_for(const Decoder& model) {
   if (adapter_ && !model.lora()) return with_adapter_merged(base, adapter_->source(), adapter_->spec());
   return [base, factors = adapter_ ? adapter_->source() : drawn](const ParameterSpec& parameter,
                                                                  const Region& region) {
-    return (parameter.kind == ParameterKind::kBase || parameter.name == kScoreName ? base : factors)(
+    return (parameter.kind != ParameterKind::kAdapter || parameter.name == kScoreName ? base : factors)(
         parameter, region);
   };
 }
@@ -140,6 +155,7 @@ std::unique_ptr<Decoder> ModelSource::load(const std::optional<LoraSpec>& lora, 
 
 Export ModelSource::describe(const Decoder& model, DType dtype) {
   Export contents{model, weights_for(model), pretrained_, dtype, Naming::usual_for(spec())};
+  contents.rope_override = pretrained_.rope_override();
   if (weights_) {
     contents.naming = weights_->naming();
     contents.carried = weights_->carried_tensors();

@@ -18,6 +18,8 @@ struct ModelOptions {
   std::string model;
   std::string adapter;
   std::string hub = "auto";
+  std::string rope_scaling;
+  std::optional<int64_t> context;
   bool random_init = false;
   int64_t seed = 42;
   Head head = Head::kLogits;
@@ -77,6 +79,7 @@ class ModelSource {
   Export describe(const Decoder& model, DType dtype);
 
  private:
+  void fit_context(const fs::path& adapter);
   void fit_head(const fs::path& adapter);
 
   ModelOptions options_;

@@ -57,6 +57,7 @@ RunProgress RunSaver::restore(const Checkpoint& checkpoint, Job& job) {
   parts_.optimizer.load(saved_weights(checkpoint, parts_.model.parameters(),
                                       with_lora ? ParameterKind::kAdapter : ParameterKind::kBase));
   check_base(checkpoint);
+  if (!with_lora) restore_buffers(checkpoint, parts_.model.parameters());
   if (restore_moments(checkpoint, parts_.optimizer)) {
     parts_.optimizer.set_updates(state.at("updates"));
   } else {
@@ -96,6 +97,7 @@ Json RunSaver::state_of(const RunProgress& progress, const Job& job) const {
              {"carried", Json::array()},
              {"job", job.state()}};
   for (const TensorSource& tensor : contents.carried) state["carried"].push_back(tensor.name);
+  if (!contents.rope_override.is_null()) state["rope_scaling"] = contents.rope_override;
   if (parts_.model.lora()) state["adapter"] = contents.adapter_config;
   if (const auto& best = progress.best)
     state["best"] = {
@@ -114,6 +116,8 @@ void RunSaver::start_saving(const RunProgress& progress, const Job& job) {
   saved_step_ = progress.steps_done;
   std::vector<StateTensor> tensors =
       state_tensors(parts_.optimizer, !parts_.folder.options().no_save_optimizer);
+  if (!parts_.model.lora())
+    std::ranges::move(buffer_tensors(parts_.model.parameters()), std::back_inserter(tensors));
   if (writers_.leads()) std::ranges::move(job.tensors(), std::back_inserter(tensors));
   writing_ = std::async(std::launch::async, [this, progress, tensors = std::move(tensors),
                                              state = writers_.leads() ? state_of(progress, job) : Json()] {
@@ -156,6 +160,8 @@ JobRequest with_saved_sizes(JobRequest request, const RunFolder& folder, const C
         "expert_model_parallel_size", "rollout_num_gpus_per_engine", "rollout_num_gpus"}) {
     if (member(saved, key) != member(line.values, key)) return request;
   }
+  if (member_or<int64_t>(saved, "context_parallel_size", 1) != request.workload.layout.context)
+    return request;
   for (const auto& [key, size] : kChosenSizes) {
     const bool is_given =
         request.sizes.*size || (size == &Sizes::micro_batch_tokens && request.sizes.micro_batch_samples);

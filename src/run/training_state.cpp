@@ -4,12 +4,14 @@ namespace onefold {
 namespace {
 
 constexpr const char* kWeights = "weights/";
+constexpr const char* kBuffers = "buffers/";
 constexpr const char* kFirstMoment = "first_moment/";
 constexpr const char* kSecondMoment = "second_moment/";
 
 WeightSource source_of(const Checkpoint& checkpoint, const char* prefix) {
   return [&checkpoint, prefix](const ParameterSpec& parameter, const Region& region) {
-    return checkpoint.read(prefix + parameter.name, region);
+    return checkpoint.read((parameter.kind == ParameterKind::kBuffer ? kBuffers : prefix) + parameter.name,
+                           region);
   };
 }
 
@@ -33,6 +35,25 @@ std::vector<StateTensor> state_tensors(const Optimizer& optimizer, bool with_mom
     add(kSecondMoment, slot.second_moment);
   }
   return tensors;
+}
+
+std::vector<StateTensor> buffer_tensors(const Parameters& parameters) {
+  const Mesh& mesh = parameters.mesh();
+  std::vector<StateTensor> tensors;
+  for (const Parameter* buffer : parameters.of_kind(ParameterKind::kBuffer)) {
+    if (buffer->is_held() &&
+        buffer->layout.holders(buffer->shape, mesh.layout(), mesh.rank()).front() == mesh.rank())
+      tensors.push_back(
+          {kBuffers + buffer->name, buffer->shape, parameters.shard_of(*buffer), buffer->weight.value});
+  }
+  return tensors;
+}
+
+void restore_buffers(const Checkpoint& checkpoint, const Parameters& parameters) {
+  for (const Parameter* buffer : parameters.of_kind(ParameterKind::kBuffer)) {
+    if (buffer->is_held())
+      fill_from(source_of(checkpoint, kBuffers), *buffer, parameters.shard_of(*buffer), buffer->weight.value);
+  }
 }
 
 WeightSource saved_weights(const Checkpoint& checkpoint, const Parameters& parameters, ParameterKind kind) {

@@ -24,6 +24,10 @@ Rollout ColocatedSampler::take(std::span<const Draw> draws, const RolloutConfig&
 
 std::unique_ptr<Decoder> ColocatedSampler::resharded_model() {
   if (mesh_.layout() == model_.mesh().layout()) return nullptr;
+  if (mesh_.layout().has_shards_of(model_.mesh().layout())) {
+    return std::make_unique<Decoder>(model_.spec(), model_.lora(), Trainable::kNothing,
+                                     Placement{.mesh = mesh_, .lender = &model_.parameters()});
+  }
   auto copy = std::make_unique<Decoder>(model_.spec(), model_.lora(), Trainable::kNothing, Placement{mesh_});
   if (!resharding_)
     resharding_.emplace(mesh_.all(), PlacedModel{model_.parameters()}, PlacedModel{copy->parameters()});

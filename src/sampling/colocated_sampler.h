@@ -22,7 +22,7 @@ class ColocatedSampler final : public Sampler {
         limits_(limits),
         progress_(std::move(progress)) {}
 
-  // The KV pool, and a copy of the weights if the model has another layout, exist only during the call.
+  // The KV pool, and a copy of the weights if the model has other shards, exist only during the call.
   Rollout take(std::span<const Draw> draws, const RolloutConfig& config, int64_t weight_version,
                int64_t count) override;
 

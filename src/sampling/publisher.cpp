@@ -70,7 +70,7 @@ std::string Publisher::compare_digests() const {
   std::vector<ShardDigest> own;
   std::vector<std::string> names;
   for (const Parameter& parameter : model_.parameters()) {
-    if (parameter.is_held() && (!has_compared_base_ || parameter.kind != ParameterKind::kBase)) {
+    if (parameter.is_held() && (!has_compared_base_ || parameter.kind == ParameterKind::kAdapter)) {
       const Shape holders = parameter.layout.holders(parameter.shape, mesh.layout(), mesh.rank());
       own.push_back({std::ssize(names), roles_.trains(job_.rank()),
                      std::ranges::find(holders, mesh.rank()) - holders.begin(),

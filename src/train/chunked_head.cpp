@@ -70,6 +70,10 @@ ops::ScoredLogits ChunkedHead::score(Slice rows) const {
 
 ops::TokenScores ChunkedHead::scores() const {
   const c10::NoGradGuard no_graph;
+  if (hidden_.size(0) == 0) {
+    const Tensor none = hidden_.new_empty({0}, at::kFloat);
+    return {none, none, request_.entropy ? none : Tensor()};
+  }
   if (model_.spec().is_reward_model) {
     const Tensor rewards = (hidden_.to(at::kFloat) * model_.head().value).sum(1);
     return {rewards, rewards};

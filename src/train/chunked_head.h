@@ -11,7 +11,8 @@ namespace onefold {
 Tensor backpropagate_head(const Decoder& model, const Tensor& hidden,
                           const std::function<Tensor(Slice rows)>& logits_gradient);
 
-// The scores of a micro-batch's targets. A reward model gives its rewards, in place of both log-probs.
+// The scores of this rank's targets in a micro-batch. A reward model gives its rewards, in place of both
+// log-probs.
 class ChunkedHead {
  public:
   // hidden [targets, hidden]

@@ -1,5 +1,7 @@
 #include "train/objective.h"
 
+#include <ATen/ops/stack.h>
+
 #include "train/chunked_head.h"
 
 namespace onefold {
@@ -12,16 +14,30 @@ TokenScores transformed(const TokenScores& scores, const std::function<Tensor(co
   return {apply(scores.logprobs), apply(scores.full_logprobs), apply(scores.entropy)};
 }
 
-// Adds the objective's loss to `total`, and returns its gradient by each score.
-TokenScores differentiate(TokenObjective& objective, const TokenScores& scores, int64_t first,
+// From each context rank's scores. All but the first get 0, through which their gradients come back.
+Tensor loss_of_whole_samples(TokenObjective& objective, const MicroBatch& micro, const TokenScores& own) {
+  const ops::ContextSplit& split = micro.target_split();
+  if (split.group.size() == 1) return objective.loss(own, micro.share.first_target);
+  Tensors fields{own.logprobs, own.full_logprobs};
+  if (own.entropy.defined()) fields.push_back(own.entropy);
+  const Tensor all = ops::gather_on_first(at::stack(fields, 1), split);
+  if (!split.group.is_first()) return all.sum();
+  fields = all.t().contiguous().unbind();
+  fields.resize(3);
+  return objective.loss({fields[0], fields[1], fields[2]}, micro.share.first_target);
+}
+
+// Adds the loss to `total`, and returns its gradient by each score.
+TokenScores differentiate(const std::function<Tensor(const TokenScores&)>& loss_of, const TokenScores& scores,
                           const Tensor& total) {
   const c10::AutoGradMode with_graph(true);
   const TokenScores leaves =
       transformed(scores, [](const Tensor& score) { return score.detach().requires_grad_(); });
-  const Tensor loss = objective.loss(leaves, first);
+  const Tensor loss = loss_of(leaves);
   ops::backward(loss);
   total.add_(loss.detach());
-  return transformed(leaves, [](const Tensor& leaf) { return leaf.grad(); });
+  return transformed(
+      leaves, [](const Tensor& leaf) { return leaf.grad().defined() ? leaf.grad().contiguous() : Tensor(); });
 }
 
 // Every rank of a tensor group has the whole of this head, and their gradients are summed.
@@ -36,15 +52,18 @@ Tensor backpropagate_rewards(const Decoder& model, const Tensor& hidden, const T
 }  // namespace
 
 HeadResult TokenObjective::apply(const Decoder& model, const MicroBatch& micro, const Tensor& hidden) {
-  const int64_t first = micro.share.first_target;
+  const int64_t first = micro.first_own_target();
   const ChunkedHead head(model, micro, hidden, request());
-  if (!c10::GradMode::is_enabled()) return {loss(head.scores(), first)};
+  const auto of_whole_samples = [&](const TokenScores& own) {
+    return loss_of_whole_samples(*this, micro, own);
+  };
+  if (!c10::GradMode::is_enabled()) return {of_whole_samples(head.scores())};
 
   const c10::NoGradGuard no_graph;
   const Tensor total = hidden.new_zeros({}, at::kFloat);
   std::optional<TokenScores> all_gradients;
   if (needs_whole_samples() || model.spec().is_reward_model) {
-    all_gradients = differentiate(*this, head.scores(), first, total);
+    all_gradients = differentiate(of_whole_samples, head.scores(), total);
     if (model.spec().is_reward_model)
       return {total, backpropagate_rewards(model, hidden, all_gradients->logprobs)};
   }
@@ -52,9 +71,9 @@ HeadResult TokenObjective::apply(const Decoder& model, const MicroBatch& micro, 
   return {total, backpropagate_head(model, hidden, [&](Slice rows) {
             ops::ScoredLogits scorer = head.score(rows);
             const auto own = [&](const Tensor& all) { return all.narrow(0, rows.start, rows.length); };
-            const TokenScores gradients =
-                all_gradients ? transformed(*all_gradients, own)
-                              : differentiate(*this, scorer.scores(), first + rows.start, total);
+            const auto of_chunk = [&](const TokenScores& scores) { return loss(scores, first + rows.start); };
+            const TokenScores gradients = all_gradients ? transformed(*all_gradients, own)
+                                                        : differentiate(of_chunk, scorer.scores(), total);
             return std::move(scorer).gradient(gradients);
           })};
 }

@@ -17,7 +17,7 @@ struct HeadResult {
 // normalised by totals of the whole step, so the parts add up alike however the step is cut.
 class Objective : public Interface {
  public:
-  // `hidden` [targets, hidden] predicts the micro-batch's targets. If autograd is on, this also adds to the
+  // `hidden` [targets, hidden] predicts this rank's targets. If autograd is on, this also adds to the
   // head's own gradient. Each target comes once.
   virtual HeadResult apply(const Decoder& model, const MicroBatch& micro, const Tensor& hidden) = 0;
 };
@@ -33,7 +33,8 @@ class TokenObjective : public Objective {
   HeadResult apply(const Decoder& model, const MicroBatch& micro, const Tensor& hidden) final;
 
   virtual ScoreRequest request() const { return {}; }
-  // Whether loss() must see whole micro-batches. That costs a second pass through the head.
+  // Whether loss() must see whole micro-batches. That costs a second pass through the head, and only the
+  // first context rank then calls it.
   virtual bool needs_whole_samples() const { return false; }
   // The share of the step's loss that falls to the targets from `first` on.
   virtual Tensor loss(const ops::TokenScores& scores, int64_t first) = 0;

@@ -33,7 +33,7 @@ class Stage {
     InFlight& pass = passes_.back();
     pass.output = work_.forward(*pass.micro, pass.input, is_last_pass);
     if (stages_.is_last()) {
-      pass.output = pass.output.index_select(0, pass.micro->predicting_rows);
+      pass.output = pass.micro->predictors(pass.output);
     } else {
       stages_.send(pass.output, stages_.rank() + 1);
     }
@@ -43,7 +43,7 @@ class Stage {
   void finish() {
     const InFlight pass = std::move(passes_.front());
     passes_.pop_front();
-    const bool has_head = stages_.is_last() && pass.output.size(0) > 0;
+    const bool has_head = stages_.is_last() && pass.micro->target_split().rows > 0;
     Tensor gradient = has_head ? work_.head(*pass.micro, pass.output.detach()) : Tensor();
     if (!c10::GradMode::is_enabled()) return;
     if (!has_head) gradient = pass.output.new_empty(pass.output.sizes());
@@ -73,7 +73,8 @@ void run_pipeline(const Decoder& model, const std::vector<Share>& shares, const 
                   std::optional<RandomKey> dropout_key) {
   Stage stage(model, work);
   for (const Share& share : shares) {
-    stage.receive(std::make_unique<MicroBatch>(model.spec(), share, dropout_key));
+    stage.receive(
+        std::make_unique<MicroBatch>(model.spec(), share, dropout_key, model.mesh()[Axis::kContext]));
     stage.send_gradient();
     stage.forward(&share == &shares.back());
     if (stage.in_flight() == stage.depth()) stage.finish();

@@ -9,8 +9,8 @@ namespace onefold {
 struct StageWork {
   // `input` comes from the stage before, if there is one.
   std::function<Tensor(MicroBatch&, const Tensor& input, bool is_last_pass)> forward;
-  // On the last stage, if there are targets: takes the hidden states that predict them and, if autograd is
-  // on, gives their gradient.
+  // On the last stage, if there are targets: takes the hidden states that predict this context rank's, which
+  // may be none, and, if autograd is on, gives their gradient.
   std::function<Tensor(MicroBatch&, const Tensor& hidden)> head;
 };
 

@@ -15,7 +15,7 @@ void run_forward(const Decoder& model, const Passes& passes, const ForwardOption
     return model.forward(micro.batch(), micro, options, input);
   };
   const auto head = [&](MicroBatch& micro, const Tensor& hidden) {
-    use(micro, hidden);
+    if (hidden.size(0) > 0) use(micro, hidden);
     return Tensor();
   };
   run_pipeline(model, passes.shares(), {forward, head});
@@ -26,12 +26,12 @@ Tensor score_passes(const Decoder& model, const Passes& passes, const ScoreReque
   Tensor all = at::zeros({3, count_targets(passes.samples)}, backend().options().dtype(at::kFloat));
   run_forward(model, passes, options, [&](const MicroBatch& micro, const Tensor& hidden) {
     const ops::TokenScores scores = ChunkedHead(model, micro, hidden, request).scores();
-    const Tensor own = all.narrow(1, micro.share.first_target, hidden.size(0));
+    const Tensor own = all.narrow(1, micro.first_own_target(), hidden.size(0));
     own[0].copy_(scores.logprobs);
     own[1].copy_(scores.full_logprobs);
     if (request.entropy) own[2].copy_(scores.entropy);
   });
-  return all;
+  return all.numel() > 0 ? model.mesh()[Axis::kContext].sum(all) : all;
 }
 
 ops::TokenScores score_samples(const Decoder& model, Samples samples, const MicroBatchLimit& limit,
@@ -47,7 +47,7 @@ ops::TokenScores score_samples(const Decoder& model, Samples samples, const Micr
     for (int64_t target = starts[i]; target < starts[i + 1]; ++target) places.push_back(target);
   }
   const Tensor all = own.new_zeros({3, starts.back()});
-  if (!places.empty()) all.index_copy_(1, to_tensor(places, own.device()), own);
+  if (!places.empty() && mesh.speaks_for_replica()) all.index_copy_(1, to_tensor(places, own.device()), own);
   mesh.sum_over_replicas(all);
   return {all[0], all[1], request.entropy ? all[2] : Tensor()};
 }

@@ -6,7 +6,8 @@
 
 namespace onefold {
 
-// With no gradient. On the last stage, `use` gets the hidden states that predict each micro-batch's targets.
+// With no gradient. On the last stage, `use` gets the hidden states that predict this rank's targets of each
+// micro-batch.
 void run_forward(const Decoder& model, const Passes& passes, const ForwardOptions& options,
                  const std::function<void(const MicroBatch&, const Tensor& hidden)>& use);
 

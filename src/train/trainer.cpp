@@ -70,10 +70,10 @@ void Trainer::run_passes(const Passes& passes, const Part& part) {
     if (balances) {
       const double weight = ratio(count_tokens(micro.share.samples), passes.all_tokens) *
                             ratio(model_.layers_with_experts(), model_.spec().layers_with_experts());
-      totals_.balancing_loss +=
-          micro.routing.balancing_loss(weight, config_.balancing_coefficient, model_.split_of(micro.batch()));
+      totals_.balancing_loss += micro.routing.balancing_loss(
+          weight, config_.balancing_coefficient, model_.split_of(micro.batch()), micro.token_split());
     }
-    totals_.flops += flops_of(micro.work());
+    totals_.flops += ratio(flops_of(micro.work()), model_.mesh().layout().context);
     return output;
   };
   const auto head = [&](MicroBatch& micro, const Tensor& hidden) {

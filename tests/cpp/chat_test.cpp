@@ -54,6 +54,19 @@ TEST_F(ChatTest, WhatIsMalformedSpelledOutOrOnlyThoughtIsNoCall) {
             std::tuple(whole, "Yes.", Calls{{"f", "{}"}}));
 }
 
+TEST_F(ChatTest, GlmValuesAreTypedByTheSchemaAndKeepTheirSpaces) {
+  const std::string form = "<tool_call>NAME<arg_key>ARGUMENTS</tool_call>";
+  const Turn turn =
+      read(form,
+           "<tool_call>f\n<arg_key>code</arg_key>\n<arg_value>\n x = '</arg_value>' </arg_value>\n"
+           "<arg_key>n</arg_key><arg_value>12</arg_value></tool_call><tool_call>g</tool_call>");
+  EXPECT_EQ(turn.calls, (Calls{{"f", R"({"code": "\n x = '</arg_value>' ", "n": 12})"}, {"g", "{}"}}));
+  for (const char* body :
+       {"", "two words", R"({"name":"f"})", "f<arg_key>n</arg_key>", "f<arg_key>n<arg_value>1</arg_value>",
+        "f<arg_key>n</arg_key><arg_value>1", "f<arg_key>n</arg_key><arg_value>1</arg_value>x"})
+    EXPECT_TRUE(read(form, formatted("<tool_call>{}</tool_call>", body)).calls.empty()) << body;
+}
+
 TEST_F(ChatTest, XmlValuesAreTypedByTheSchemaAndLoseOneNewlineASide) {
   const Turn turn =
       read(kXmlForm,

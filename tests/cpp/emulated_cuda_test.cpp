@@ -88,6 +88,25 @@ TEST_P(EmulatedCudaTest, EachKernelPassesItsQualification) {
   }
 }
 
+// GLM's heads fill no whole tile, and the last latent is of no size that has tiles.
+TEST_P(EmulatedCudaTest, LatentsAndSigmoidRoutersPassTheirQualification) {
+  for (const auto& [heads, pairs, latent, groups] :
+       {std::tuple{20, 32, 512, 1}, {3, 32, 512, 8}, {5, 3, 22, 4}}) {
+    const KernelSizes sizes{.heads_per_kv = heads,
+                            .rotary_pairs = pairs,
+                            .experts = 72,
+                            .experts_per_token = 5,
+                            .latent = latent,
+                            .expert_groups = groups,
+                            .kept_expert_groups = ceil_div(groups, 2)};
+    for (const char* id : {"decode", "sigmoid-choice"}) {
+      const Check check = probe_kernel(id, own, sizes, /*thorough=*/true);
+      EXPECT_TRUE(check.passed() && check.error < tolerance()) << check.name << ' ' << check.outcome();
+    }
+    EXPECT_EQ(std::ranges::count(launches(), "AttendToLatents_bf16"), is_bf16() && latent == 512 ? 1 : 0);
+  }
+}
+
 TEST_P(EmulatedCudaTest, AJobTrainsAndSamplesAsWithTheReferences) {
   backend().set_kernels(cuda::with_own_kernels(
       usual, GetParam(), kernel_sizes(trial_model(), /*samples=*/true), launch_in_emulator));

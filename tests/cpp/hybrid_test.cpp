@@ -7,6 +7,7 @@
 #include "ops/causal_conv.h"
 #include "ops/delta_rule.h"
 #include "ops/rms_norm.h"
+#include "ops/router.h"
 #include "rollout/engine.h"
 #include "support.h"
 #include "train/scorer.h"
@@ -165,7 +166,7 @@ TEST_F(HybridTest, TheConvolutionOfABranchIsThatOfItsParentAndItself) {
 TEST_F(HybridTest, OfEqualExpertsTheLowestWins) {
   const Tensor probabilities =
       to_tensor(std::vector<float>{0.1, 0.3, 0.1, 0.3, 0.1, 0.1}, at::kCPU).expand({8, 6});
-  const Tensor chosen = Routing().choose(0, probabilities, 3, {{}, 8}).experts;
+  const Tensor chosen = ops::best_of(probabilities, 3);
   EXPECT_TRUE(chosen.equal(to_tensor(Shape{1, 3, 0}, at::kCPU).expand({8, 3})));
 }
 

@@ -54,7 +54,7 @@ class KernelTest : public ::testing::WithParamInterface<BackendRequest>, public 
   }
 };
 
-TEST_P(KernelTest, AttentionOnRaggedSequencesWithPrefixes) {
+TEST_P(KernelTest, AttentionOnRaggedSequencesWithPrefixesAndWindows) {
   std::vector<std::pair<Shape, Shape>> cases{{{1, 511, 2, 513}, {1, 511, 600, 513}},
                                              {{1, 1, 1}, {5, 1, 700}}};
   for (int trial = 0; trial < 6; ++trial) {
@@ -64,8 +64,10 @@ TEST_P(KernelTest, AttentionOnRaggedSequencesWithPrefixes) {
       keys.push_back(queries.back() + (between(0, 1) * between(1, 40)));
     }
   }
-  for (const auto& [queries, keys] : cases) {
-    const AttentionLayout layout{{queries, backend().device()}, {keys, backend().device()}};
+  for (size_t i = 0; i < 2 * cases.size(); ++i) {
+    const auto& [queries, keys] = cases[i / 2];
+    const int64_t window = i % 2 == 0 ? 0 : std::array{97, 48, 1, 2, 5, 49, 9, 130}.at(i / 2);
+    const AttentionLayout layout{{queries, backend().device()}, {keys, backend().device()}, window};
     const Shape key_shape{layout.keys.host.back(), 2, kHeadSize};
     expect_same_output_and_gradients(
         [&](const Tensors& x) { return ops::attention(x[0], x[1], x[2], layout); },
@@ -76,10 +78,10 @@ TEST_P(KernelTest, AttentionOnRaggedSequencesWithPrefixes) {
 
 TEST_P(KernelTest, PrefillAndDecodeReadOnlyTheirOwnSlots) {
   ModelSpec spec = ModelSpec::from_config(tiny_config(), "the test's config");
-  spec.head_size = kHeadSize;
+  for (LayerSpec& layer : spec.layers) layer.attention.head_size = kHeadSize;
   const int64_t block = backend().profile().kv_block_tokens;
   const KvCache cache(spec, /*tensor_ranks=*/1, {.blocks = 400, .block_tokens = block});
-  const KvPages pages = cache.pages(1);
+  const KvPages pages = cache.pages(spec.layers[1]);
   pages.keys.fill_(NAN);
   pages.values.fill_(NAN);
 
@@ -88,13 +90,13 @@ TEST_P(KernelTest, PrefillAndDecodeReadOnlyTheirOwnSlots) {
   auto next_block = free_blocks.begin();
   std::deque<Sequence> sequences;
   std::vector<Sequence*> rows;
-  std::vector<const BlockTable*> tables;
+  std::vector<const BlockTables*> tables;
   std::vector<Segment> segments;
   for (const int64_t length : lengths) {
     const auto end = next_block + ceil_div(length, block);
     rows.push_back(
         &sequences.emplace_back(Sequence{.trajectory = {.tokens = TokenIds(length)},
-                                         .blocks = BlockTable(std::exchange(next_block, end), end)}));
+                                         .blocks = {BlockTable(std::exchange(next_block, end), end)}}));
     tables.push_back(&rows.back()->blocks);
     segments.push_back({rows.back()->trajectory.tokens});
   }
@@ -108,7 +110,8 @@ TEST_P(KernelTest, PrefillAndDecodeReadOnlyTheirOwnSlots) {
   EXPECT_LT(
       error_of(
           PrefillState(cache, whole, tables)
-              .attend(1, {on_device(query), on_device(key), on_device(value), {}, {}, no_turn + 1, no_turn}),
+              .attend(spec.layers[1],
+                      {on_device(query), on_device(key), on_device(value), {}, {}, no_turn + 1, no_turn}),
           expected),
       tolerance());
 
@@ -118,7 +121,7 @@ TEST_P(KernelTest, PrefillAndDecodeReadOnlyTheirOwnSlots) {
   inputs.upload(rows, std::ssize(rows));
   const Tensor last_rows = to_tensor(lengths, at::kCPU).cumsum(0) - 1;
   EXPECT_LT(error_of(kernel.run(on_device(query.index_select(0, last_rows)), pages,
-                                inputs.tensors(std::ssize(rows), {}).paged),
+                                inputs.tensors(std::ssize(rows), {}).paged[0]),
                      expected.index_select(0, last_rows)),
             tolerance());
 }

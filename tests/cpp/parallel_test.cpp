@@ -53,8 +53,14 @@ class ParallelTest : public CpuTest {
  protected:
   // Between them, every kind of parameter. No width divides evenly.
   ModelSpec random_spec(int trial) {
+    constexpr std::array kFamilies{"qwen3_5_moe", "llama",      "qwen3_5",  "qwen3_moe",
+                                   "deepseek_v3", "qwen3_next", "glm4_moe", "mistral"};
+    const std::string family = kFamilies.at(trial % kFamilies.size());
+    if (family == "deepseek_v3") return ModelSpec::from_config(latent_config(), "the test's config");
     Json config = hybrid_config();
-    config.update({{"model_type", std::array{"qwen3_5_moe", "llama", "qwen3_5", "qwen3_moe"}.at(trial % 4)},
+    config.update({{"model_type", family},
+                   {"n_routed_experts", 8},
+                   {"sliding_window", 5},
                    {"tie_word_embeddings", between(0, 1) == 1},
                    {"num_key_value_heads", between(1, 2)},
                    {"attention_bias", true},
@@ -176,6 +182,27 @@ TEST_F(ParallelTest, NoLayoutChangesTraining) {
   for (int trial = 0; trial < 24; ++trial) {
     const Job job = random_job(trial);
     const Layout layout = random_layout(job.spec, random_ranks());
+    SCOPED_TRACE(job.spec.family + (job.lora ? " with LoRA, " : ", ") + layout_text(job.spec, layout));
+    expect_same(train(job, layout), train(job, {}));
+  }
+}
+
+// Three samples begin alike, so a shared prefix and its branches straddle the ranks.
+TEST_F(ParallelTest, NoNumberOfContextRanksChangesTraining) {
+  for (int trial = 0; trial < 16; ++trial) {
+    Job job = random_job(trial);
+    if (job.lora && trial % 2 == 0) job.lora->dropout = 0;
+    job.config.limit.tokens = 200;
+    const TokenIds prompt = random_tokens(between(10, 20), job.spec.vocabulary);
+    for (int answer = 0; answer < 3; ++answer) {
+      TokenIds& tokens = job.tokens.emplace_back(prompt);
+      std::ranges::copy(random_tokens(between(1, 6), job.spec.vocabulary), std::back_inserter(tokens));
+      std::vector<uint8_t>& mask = job.masks.emplace_back(prompt.size(), 0);
+      mask.resize(tokens.size(), 1);
+      job.steps[0].insert(job.steps[0].begin(), {.tokens = tokens, .is_target = mask});
+    }
+    Layout layout;
+    while (layout.context == 1) layout = random_layout(job.spec, trial < 8 ? 4 : 8);
     SCOPED_TRACE(job.spec.family + (job.lora ? " with LoRA, " : ", ") + layout_text(job.spec, layout));
     expect_same(train(job, layout), train(job, {}));
   }

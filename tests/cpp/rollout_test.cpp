@@ -67,6 +67,12 @@ class RolloutTest : public CpuTest {
     if (between(0, 5) == 0) engine.abort(open.extract(open.begin()).key());
   }
 
+  // Up to `trials`, without and with recurrent states in turn. From then on, with each other kind of cache.
+  static Json config_of(int trial, int trials) {
+    if (trial < trials) return trial % 2 == 0 ? tiny_config() : hybrid_config();
+    return trial % 3 == 0 ? latent_config() : sliding_config(/*everywhere=*/trial % 3 == 1);
+  }
+
   static constexpr SchedulerLimits kRoomy{
       .blocks = 500, .block_tokens = 16, .running_sequences = 256, .prefill_tokens = 2048};
   std::unique_ptr<Decoder> model = tiny_model(Trainable::kNothing);
@@ -75,8 +81,8 @@ class RolloutTest : public CpuTest {
 TEST_F(RolloutTest, NoPoolOrBatchLimitChangesTheAnswers) {
   const SamplingConfig sampling{{.temperature = 1.3, .top_p = 0.9}, {3, 11}};
   int64_t preemptions = 0;
-  for (int trial = 0; trial < 25; ++trial) {
-    model = tiny_model(Trainable::kNothing, trial % 2 == 0 ? tiny_config() : hybrid_config());
+  for (int trial = 0; trial < 49; ++trial) {
+    model = tiny_model(Trainable::kNothing, config_of(trial, 25));
     const auto requests = random_requests(between(1, 6));
     const int64_t block = between(1, 9);
     const Outcome tight = run(requests,
@@ -105,9 +111,9 @@ TEST_F(RolloutTest, NeitherGraphsNorReferencesChangeTheAnswers) {
   const std::array<ops::SamplingRule, 4> rules{
       {{}, {.temperature = 0}, {.top_p = 0.7}, {.temperature = 2, .top_k = 9}}};
   int64_t preemptions = 0;
-  for (int trial = 0; trial < 20; ++trial) {
-    model = tiny_model(Trainable::kNothing, trial % 2 == 0 ? tiny_config() : hybrid_config());
-    const SamplingConfig sampling{{}, {3, 11, 20, 41}, /*records_routes=*/trial % 2 == 1};
+  for (int trial = 0; trial < 32; ++trial) {
+    model = tiny_model(Trainable::kNothing, config_of(trial, 20));
+    const SamplingConfig sampling{{}, {3, 11, 20, 41}, /*records_routes=*/model->spec().experts.count > 0};
     auto requests = random_requests(between(1, 8));
     for (GroupRequest& request : requests) request.rule = rules.at(between(0, 3));
     backend().set_kernels(without(usual, {"decode", "kv-store", "residual-norm", "convolution-step",
@@ -164,6 +170,27 @@ TEST_F(RolloutTest, TheTrainerGivesTheSamplersLogProbs) {
   EXPECT_GT(error_of(scores.full_logprobs, scores.logprobs), 0.01);
 }
 
+TEST_F(RolloutTest, APoolOfOneWindowServesSequencesOfAnyLength) {
+  model = tiny_model(Trainable::kNothing, sliding_config(/*everywhere=*/true));
+  const Outcome outcome = run(
+      {{0, 0, random_tokens(50, 53), 3, 60, RandomKey(1)}, {1, 1, random_tokens(2, 53), 1, 30, RandomKey(2)}},
+      {.blocks = 2, .block_tokens = 4, .running_sequences = 4, .prefill_tokens = 11}, {});
+  ASSERT_EQ(outcome.answers.size(), 4);
+  for (const Trajectory& answer : outcome.answers) {
+    const Tensor expected =
+        score_samples(*model, std::vector<Sample>{{answer.tokens, answer.loss_mask}}, {.tokens = 1}).logprobs;
+    EXPECT_LT(error_of(to_tensor(answer.logprobs, at::kCPU), expected), 1e-5);
+  }
+}
+
+TEST(SchedulerTest, BesideFullLayersAWindowKeepsOnlyItsRing) {
+  Scheduler scheduler(
+      {.blocks = 50, .block_tokens = 4, .running_sequences = 1, .prefill_tokens = 100, .window = 10});
+  scheduler.add({.trajectory = {.tokens = TokenIds(100)}, .max_length = 200});
+  const BlockTables tables = scheduler.plan().chunks.at(0).sequence->blocks;
+  EXPECT_EQ(std::pair(tables.at(0).size(), tables.at(1).size()), (std::pair<size_t, size_t>(25, 3)));
+}
+
 TEST_F(RolloutTest, AGroupComputesItsPromptOnceAndItsAnswersDiffer) {
   const Outcome outcome =
       run({{0, 0, random_tokens(37, 53), 8, 16, RandomKey(1)}}, kRoomy, {{.temperature = 2}});
@@ -208,10 +235,10 @@ TEST_F(RolloutTest, ThePrefixCacheChangesNoAnswer) {
   with_graphs.graphs = {"rerun", rerunning_graph_pool};
   int64_t cached = 0;
   int64_t preemptions = 0;
-  for (int trial = 0; trial < 24; ++trial) {
-    model = tiny_model(Trainable::kNothing, trial % 2 == 0 ? tiny_config() : hybrid_config());
+  for (int trial = 0; trial < 42; ++trial) {
+    model = tiny_model(Trainable::kNothing, config_of(trial, 24));
     backend().set_kernels(trial % 4 < 2 ? usual : with_graphs);
-    const SamplingConfig sampling{{}, {3, 11, 20, 41}, /*records_routes=*/trial % 2 == 1};
+    const SamplingConfig sampling{{}, {3, 11, 20, 41}, /*records_routes=*/model->spec().experts.count > 0};
     const int64_t block = trial % 4 < 2 ? between(1, 9) : 16;
     RolloutEngine engine(*model, sampling,
                          {ceil_div(90, block) * between(1, 4), block, between(1, 8), between(3, 60), 3, 90,
@@ -279,7 +306,7 @@ TEST(SchedulerTest, EveryBlockComesBackAndNoStepListsMoreThanItMay) {
     for (int steps = 0; !scheduler.idle() && steps < 10000; ++steps) {
       size_t listed = 0;
       for (const StepPlan::Chunk& chunk : scheduler.plan().chunks) {
-        most_listed = std::max(most_listed, listed += chunk.sequence->blocks.size());
+        most_listed = std::max(most_listed, listed += chunk.sequence->blocks[0].size());
         for (Sequence* sequence : scheduler.advance(chunk)) {
           sequence->trajectory.tokens.push_back(0);
           sequence->finished = sequence->length() == sequence->max_length;

@@ -73,6 +73,34 @@ inline Json hybrid_config() {
   return config;
 }
 
+// Its window is in the last two of three layers, or in all.
+inline Json sliding_config(bool everywhere) {
+  Json config = tiny_config();
+  config.update({{"num_hidden_layers", 3},
+                 {"use_sliding_window", true},
+                 {"sliding_window", everywhere ? 7 : 19},
+                 {"max_window_layers", everywhere ? 0 : 1}});
+  return config;
+}
+
+// With a sigmoid router in groups.
+inline Json latent_config() {
+  Json config = hybrid_config();
+  config.update({{"model_type", "deepseek_v3"},
+                 {"num_key_value_heads", 4},
+                 {"head_dim", 4},
+                 {"q_lora_rank", 9},
+                 {"kv_lora_rank", 13},
+                 {"qk_nope_head_dim", 6},
+                 {"qk_rope_head_dim", 4},
+                 {"v_head_dim", 7},
+                 {"n_routed_experts", 8},
+                 {"n_group", 4},
+                 {"topk_group", 2},
+                 {"first_k_dense_replace", 1}});
+  return config;
+}
+
 inline std::unique_ptr<Decoder> tiny_model(Trainable trainable, const Json& config = tiny_config()) {
   auto model =
       std::make_unique<Decoder>(ModelSpec::from_config(config, "the test's config"), std::nullopt, trainable);

@@ -52,12 +52,18 @@ def _spelled(calls, family):
         return json.dumps({"name": calls[0][0], "parameters": calls[0][1]})
 
     def body(name, arguments):
+        if family.startswith("glm"):
+            return name + "".join(
+                f"\n<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>"
+                for key, value in arguments.items()
+            )
         if not family.startswith("qwen3_5"):
             return json.dumps({"name": name, "arguments": arguments})
         values = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
         return f"<function={name}>\n{values}</function>"
 
-    return "\n".join(f"<tool_call>\n{body(*call)}\n</tool_call>" for call in calls)
+    start = "<tool_call>" if family.startswith("glm") else "<tool_call>\n"
+    return "\n".join(f"{start}{body(*call)}\n</tool_call>" for call in calls)
 
 
 def make_caller(folder, family):
@@ -71,6 +77,8 @@ def make_caller(folder, family):
     noise = [] if family == "llama" else ids(["a", "b", "ÿ"])
     thinks = family == "qwen3_5_text"
     following = [noise + ids(["</think>"] if thinks else moves), ids(moves), [tokenizer.eos_token_id]]
+    if family.startswith("glm"):
+        following[2] = [ids("<|observation|>")]
     embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     with torch.no_grad():
         embedding[:, :3] = torch.tensor([12.0, 0, 0])

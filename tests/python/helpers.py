@@ -48,6 +48,21 @@ HYBRID = {
     "linear_value_head_dim": 10,
 }
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+# Two of four groups are kept, and the first layer is dense.
+SIGMOID = {
+    "num_hidden_layers": 3,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 20,
+}
+SIGMOID |= {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.7, "first_k_dense_replace": 1}
+LATENT = SIGMOID | {
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 22,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 10,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 256}
 FAMILIES = {
     "llama": ("llama3_1", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3_ROPE}),
     "qwen2": ("qwen2_5", {"tie_word_embeddings": True}),
@@ -55,7 +70,33 @@ FAMILIES = {
     "qwen3_moe": ("qwen3", EXPERTS | {"head_dim": 16, "num_hidden_layers": 3, "mlp_only_layers": [1]}),
     "qwen3_5_text": ("qwen3_5_think", HYBRID | {"tie_word_embeddings": True}),
     "qwen3_5_moe_text": ("qwen3_5_nothink", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 28}),
+    "qwen3_next": (
+        "qwen3",
+        HYBRID
+        | EXPERTS
+        | {"shared_expert_intermediate_size": 28, "mlp_only_layers": [2], "norm_topk_prob": False},
+    ),
+    "glm4_moe": (
+        "glm4moe",
+        SIGMOID | {"head_dim": 16, "attention_bias": True, "use_qk_norm": True, "n_shared_experts": 2},
+    ),
+    "glm4_moe_lite": (
+        "glm4_7",
+        LATENT | {"q_lora_rank": None, "v_head_dim": 24, "n_group": 1, "topk_group": 1},
+    ),
+    "deepseek_v3": (
+        "deepseekv3",
+        LATENT
+        | {
+            "q_lora_rank": 14,
+            "v_head_dim": 12,
+            "attention_bias": True,
+            "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.2},
+        },
+    ),
+    "mistral": ("mistral", {"head_dim": 16, "sliding_window": 37}),
 }
+GLM_ROLES = ["<|user|>", "<|observation|>", "<|assistant|>", "<|system|>"]
 
 
 def make_tokenizer(template, adds_bos):
@@ -76,12 +117,18 @@ def make_tokenizer(template, adds_bos):
     core.decoder = tokenizers.decoders.ByteLevel()
     core.add_special_tokens(SPECIAL_TOKENS)
     core.add_tokens(["<think>", "</think>"])
+    if template.startswith("glm"):
+        core.add_special_tokens(GLM_ROLES)
     bos = "<|begin_of_text|>"
     if adds_bos:
         core.post_processor = tokenizers.processors.TemplateProcessing(
             single=f"{bos} $A", special_tokens=[(bos, core.token_to_id(bos))]
         )
-    end = "<|eot_id|>" if adds_bos else "<|im_end|>"
+    end = "<|eot_id|>" if template.startswith("llama") else "<|im_end|>"
+    if template.startswith("glm"):
+        end = "<|endoftext|>"
+    if template.startswith("deepseek"):
+        end = "<\uff5cend▁of▁sentence\uff5c>"
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core,
         bos_token=bos if adds_bos else None,
@@ -93,7 +140,7 @@ def make_tokenizer(template, adds_bos):
 
 def make_model(folder, family, multimodal=False, seed=0, **changes):
     template, settings = FAMILIES[family]
-    tokenizer = make_tokenizer(template, adds_bos=family == "llama")
+    tokenizer = make_tokenizer(template, adds_bos=family in ("llama", "mistral", "deepseek_v3"))
     shape = {
         "vocab_size": VOCABULARY,
         "hidden_size": 48,
@@ -121,6 +168,9 @@ def make_model(folder, family, multimodal=False, seed=0, **changes):
         # Decays from slow to fast, so that a state outlives a chunk.
         mean, deviation = (-3.0, 2.0) if "A_log" in name else (float(parameter.data.eq(1).all()), 0.15)
         parameter.data.normal_(mean, deviation, generator=generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.2, generator=generator)
     model.save_pretrained(folder, max_shard_size="100KB" if family == "llama" else "1GB")
     tokenizer.save_pretrained(folder)
     return folder
@@ -231,12 +281,13 @@ def assert_same_training(run, expected):
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=1e-4, abs=1e-5)
 
 
-def layout(ranks, tensor=1, pipeline=1, expert=1):
+def layout(ranks, tensor=1, pipeline=1, expert=1, context=1):
     return {
         "nproc_per_node": ranks,
         "tensor_model_parallel_size": tensor,
         "pipeline_model_parallel_size": pipeline,
         "expert_model_parallel_size": expert,
+        "context_parallel_size": context,
         "sequence_parallel": tensor > 1,
     }
 

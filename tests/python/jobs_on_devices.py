@@ -7,7 +7,14 @@ import torch
 from safetensors.torch import load_file
 
 import onefold
-from helpers import as_arguments, assert_same_samples, assert_same_training, metrics_of, write_rows
+from helpers import (
+    as_arguments,
+    assert_same_samples,
+    assert_same_training,
+    make_model,
+    metrics_of,
+    write_rows,
+)
 from onefold.recipes import arithmetic, quickstart
 
 MOE = "qwen3_5_moe_text"
@@ -126,6 +133,69 @@ def check_twin_by_default(stand_in, name, options, **settings):
     assert "), bfloat16" in report, report
     assert_sampler_is_near_trainer(options["output_dir"])
     return report
+
+
+# The vendors' kernels for latents take only the published sizes.
+_LATENT = {
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 8,
+    "num_hidden_layers": 2,
+}
+_ON_EXPERTS = {"train_type": "lora", "target_modules": "all-experts", "lora_rank": 4}
+_THOROUGH = pytest.mark.thorough
+# A family, changes to its config, options, and a layout of two cards if it has one.
+FAMILY_JOBS = [
+    pytest.param(
+        "glm4_moe_lite",
+        _LATENT,
+        _ON_EXPERTS,
+        {"context_parallel_size": 2, EXPERTS: 2},
+        id="latents, LoRA on experts, context 2",
+    ),
+    pytest.param(
+        "qwen3",
+        {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+        {},
+        {},
+        id="a window in one layer",
+    ),
+    pytest.param("qwen3_next", {}, {}, {"context_parallel_size": 2}, id="qwen3_next", marks=_THOROUGH),
+    pytest.param("glm4_moe", {}, {}, {}, id="glm4_moe", marks=_THOROUGH),
+    pytest.param("deepseek_v3", _LATENT, {}, {TENSOR: 2}, id="deepseek_v3", marks=_THOROUGH),
+    pytest.param("mistral", {"sliding_window": 9}, {}, {}, id="mistral", marks=_THOROUGH),
+]
+
+
+def check_family(stand_in, family, changes, options, layout, **settings):
+    """One round gives the CPU's samples and gradients. `options` begin as grpo_options."""
+    folder = options["output_dir"].parent
+    options = options | EXACT | {"model": make_model(folder / family, family, **changes), "num_rollout": 1}
+    options |= {
+        "rollout_max_response_len": 5,
+        "rollout_batch_size": 2,
+        "n_samples_per_prompt": 2,
+        "global_batch_size": 2,
+    }
+    onefold.grpo(**options | {"output_dir": folder / "cpu"})
+    cards = 2 if layout else 1
+    report = run_on(stand_in, "grpo", options | layout, cards=cards, **settings).stderr
+    assert_nothing_fell_back(stand_in, report)
+    assert_graphs_replayed(stand_in, cards)
+    assert_same_samples(options["output_dir"], folder / "cpu", 1)
+    assert_same_gradients(options["output_dir"], folder / "cpu")
+
+
+def check_family_by_default(stand_in, family, changes, options, **settings):
+    """In bf16, where only the sampler and the trainer can be compared."""
+    model = make_model(options["output_dir"].with_name(family), family, **changes)
+    report = run_on(
+        stand_in, "grpo", options | {"model": model, "rollout_max_response_len": 5, "lr": 1e-3}, **settings
+    ).stderr
+    assert_nothing_fell_back(stand_in, report)
+    assert_graphs_replayed(stand_in, 1)
+    assert_sampler_is_near_trainer(options["output_dir"])
 
 
 GYM = """

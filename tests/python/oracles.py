@@ -7,7 +7,7 @@ import torch
 import trl
 from torch.nn.utils.rnn import pad_sequence
 
-from helpers import all_logprobs, metrics_of, rollouts_of, weights_of
+from helpers import all_logprobs, load_model, metrics_of, rollouts_of, weights_of
 
 TEMPERATURE = 0.8
 # An epsilon above every gradient makes the update nearly proportional to the gradient, so that the weights
@@ -90,5 +90,8 @@ def assert_run_follows(run, model, losses, lr=OPTIMIZER["lr"], beta2=0.98, final
     is_adapter = isinstance(model, peft.PeftModel)
     expected = peft.get_peft_model_state_dict(model) if is_adapter else model.state_dict()
     ours = weights_of(run / final)
+    # transformers saves experts one by one, and holds them fused.
+    if any(".experts.0." in name for name in ours):
+        ours = load_model(run / final).state_dict()
     assert set(expected) - set(ours) <= {"lm_head.weight"}
     torch.testing.assert_close(ours, {name: expected[name] for name in ours}, atol=2e-5, rtol=0)

@@ -158,10 +158,13 @@ def test_a_wrong_option_is_refused_before_anything_is_written(grpo_options, chan
     ("change", "message"),
     [
         ({"model_type": "gpt2"}, 'config.json: the model_type "gpt2"'),
-        ({"rope_parameters": {"rope_type": "yarn"}}, '"yarn" is not supported'),
+        ({"rope_parameters": {"rope_type": "longrope"}}, '"longrope" is not supported'),
+        ({"rope_parameters": {"rope_type": "yarn"}}, 'has no "factor"'),
+        ({"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ({"attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
         ({"rope_parameters": {"rope_theta": -1}}, '"rope_theta" and any "factor" must be positive'),
         ({"num_hidden_layers": 10**7}, "the limit is 4096"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention. for layer 1"),
         ({"hidden_size": "big"}, '"hidden_size" is "big"'),
         ({"num_key_value_heads": 4}, "must divide the 6 attention heads"),
         (

@@ -6,12 +6,15 @@ import onefold
 from helpers import assert_same_samples
 from jobs_on_devices import (
     EXACT,
+    FAMILY_JOBS,
     MOE,
     TWINS,
     assert_graphs_replayed,
     assert_nothing_fell_back,
     assert_same_gradients,
     check_episodes,
+    check_family,
+    check_family_by_default,
     check_further_objectives,
     check_offload_is_pinned_and_overlapped,
     check_quickstart_grpo,
@@ -71,3 +74,14 @@ def test_further_objectives_give_the_cpus_gradients(cuda, grpo_options, model_of
 
 def test_episodes_of_a_hybrid_give_the_cpus_samples(cuda, model_of, tmp_path):
     check_episodes(cuda, model_of(MOE), tmp_path)
+
+
+@pytest.mark.parametrize(("family", "changes", "options", "layout"), FAMILY_JOBS)
+def test_a_family_gives_the_cpus_samples_and_gradients(cuda, grpo_options, family, changes, options, layout):
+    check_family(cuda, family, changes, grpo_options | options, layout)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("family", "changes", "options"), [job.values[:3] for job in FAMILY_JOBS])
+def test_a_family_runs_in_bf16_by_default(cuda, grpo_options, family, changes, options):
+    check_family_by_default(cuda, family, changes, grpo_options | options)

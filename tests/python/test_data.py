@@ -32,7 +32,7 @@ def reference_ids(model, messages, **options):
     return load_tokenizer(model).apply_chat_template(messages, return_dict=False, **options)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if not name.startswith("glm")])
 def test_only_assistant_turns_and_their_end_are_trained(inspect, model_of, family):
     model = model_of(family)
     messages = [
@@ -45,8 +45,9 @@ def test_only_assistant_turns_and_their_end_are_trained(inspect, model_of, famil
     opening = {"qwen3": "<think>\n\n</think>\n\n", "qwen3_5_think": "\n\n</think>\n\n"}.get(
         FAMILIES[family][0], ""
     )
+    space = " " * (family == "mistral")
     assert row["input_ids"] == reference_ids(model, messages)
-    assert trained_spans(model, row) == [f"Grüße 🙂{end}", f"{opening}the end{end}"]
+    assert trained_spans(model, row) == [f"{space}Grüße 🙂{end}", f"{space}{opening}the end{end}"]
 
 
 @pytest.mark.parametrize(
@@ -62,6 +63,92 @@ def test_other_published_templates(inspect, own_model, name):
     assert [span.removeprefix("<think>\n\n</think>\n\n") for span in trained_spans(own_model, row)] == [
         f"ALPHA{end}",
         f"BETA{end}",
+    ]
+
+
+def test_a_system_message_that_is_printed_only_into_a_prompt_is_trained_on(inspect, own_model):
+    (own_model / "chat_template.jinja").write_text(
+        "{% for m in messages if m.role != 'system' %}"
+        "{% if m.role == 'assistant' %} {{ m.content }}<|im_end|>"
+        "{% else %}[INST] {{ messages[0].content + ': ' if loop.last and messages[0].role == 'system' }}"
+        "{{ m.content }}[/INST]{% endif %}{% endfor %}"
+    )
+    messages = [{"role": "system", "content": "Be brief"}, *turns("one", "ALPHA", "two", "BETA")]
+    (row,) = inspect({"messages": messages}, model=own_model)
+    assert (
+        load_tokenizer(own_model).decode(row["input_ids"])
+        == "[INST] one[/INST] ALPHA<|im_end|>[INST] Be brief: two[/INST] BETA<|im_end|>"
+    )
+    assert trained_spans(own_model, row) == [" ALPHA<|im_end|>", " BETA<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [{"content": "<think>\nwhy\n</think>\n\nBETA"}, {"content": "BETA", "reasoning_content": "why"}],
+    ids=["in the text", "under its key"],
+)
+def test_deepseek_trains_the_reasoning_that_its_template_cuts(inspect, model_of, answer):
+    model = model_of("deepseek_v3")
+    (row,) = inspect({"messages": [*turns("one"), {"role": "assistant"} | answer]}, model=model)
+    prompt = reference_ids(model, turns("one"), add_generation_prompt=True)
+    assert row["input_ids"][: len(prompt)] == prompt
+    assert row["labels"].count(-100) == len(prompt)
+    assert trained_spans(model, row) == [f"why\n</think>\n\nBETA{load_tokenizer(model).eos_token}"]
+
+
+def test_glm_does_not_train_on_a_later_system_message(inspect, model_of):
+    model = model_of("glm4_moe_lite")
+    messages = [*turns("one", "ALPHA"), {"role": "system", "content": "Be brief"}, *turns("two", "BETA")]
+    (row,) = inspect({"messages": messages}, model=model)
+    assert trained_spans(model, row) == ["</think>ALPHA", "</think>BETA<|user|>"]
+
+
+@pytest.mark.parametrize(
+    ("family", "first", "call"),
+    [
+        (
+            "glm4_moe",
+            "\n<think></think>\n",
+            "\n<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n</tool_call>",
+        ),
+        ("glm4_moe_lite", "</think>", "<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>"),
+    ],
+)
+def test_a_turn_of_glm_ends_with_the_next_role(inspect, model_of, family, first, call):
+    """Its template prints nothing after the last turn, and a model must learn that token to stop."""
+    model = model_of(family)
+    calling = {
+        "role": "assistant",
+        "content": "So",
+        "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}],
+    }
+    messages = [*turns("one <|user|>", "ALPHA"), {"role": "user", "content": "two"}, calling]
+    whole = [*messages, {"role": "tool", "content": "3"}, {"role": "assistant", "content": "BETA"}]
+    spans = [f"{first}ALPHA<|user|>", f"{first}So{call}<|observation|>", f"{first}BETA<|user|>"]
+    for row, given, count in zip(
+        inspect({"messages": messages}, {"messages": whole}, model=model),
+        (messages, whole),
+        (2, 3),
+        strict=True,
+    ):
+        assert row["input_ids"][:-1] == reference_ids(model, given)
+        assert trained_spans(model, row) == spans[:count]
+
+
+@pytest.mark.parametrize("name", ["qwen3_6", "qwen3_8"])
+@pytest.mark.parametrize("preserves", [False, True])
+def test_later_qwen_templates_train_the_reasoning_that_they_print(inspect, own_model, name, preserves):
+    (own_model / "chat_template.jinja").write_text((TEMPLATES / f"{name}.jinja").read_text())
+    messages = turns("one", "ALPHA", "two", "BETA")
+    messages[1]["reasoning_content"] = "A"
+    messages[3]["reasoning_content"] = "B"
+    (row,) = inspect(
+        {"messages": messages}, model=own_model, apply_chat_template_kwargs={"preserve_thinking": preserves}
+    )
+    assert row["input_ids"] == reference_ids(own_model, messages, preserve_thinking=preserves)
+    assert trained_spans(own_model, row) == [
+        "A\n</think>\n\n" * preserves + "ALPHA<|im_end|>",
+        "B\n</think>\n\nBETA<|im_end|>",
     ]
 
 

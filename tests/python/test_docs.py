@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", ROOT / "README.zh-CN.md", *sorted(ROOT.glob("docs/*.md"))]
 SHOWN = [page for page in PAGES if re.search(r"^(\$ )?onefold |^```python", page.read_text(), re.MULTILINE)]
 # Jobs that need a cluster or a large model are planned instead.
-NEEDS_A_CLUSTER = re.compile(r"Qwen3-4B|--config")
+NEEDS_A_CLUSTER = re.compile(r"Qwen3-4B|Qwen3-30B|--config")
 
 
 def blocks_of(page):

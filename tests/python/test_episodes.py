@@ -137,6 +137,21 @@ def test_ids_and_masks_are_trls(family, caller_of, tools, tmp_path):
     assert_trl_agrees(caller_of(family), lines, tmp_path, limit, tools=[functions["add"], functions["shout"]])
 
 
+def test_glm_is_given_what_its_template_prints_between_turns(caller_of, tools):
+    """TRL prints <|observation|> again after a turn that has ended with it."""
+    model = caller_of("glm4_moe")
+    lines = play(model, tools=tools, max_turns=2, n_samples_per_prompt=6)
+    played = [line for line in lines if line["turns"] == 2]
+    assert played
+    for line in played:
+        asked = load_tokenizer(model).apply_chat_template(
+            line["messages"][:-1], add_generation_prompt=True, tokenize=False
+        )
+        said, given = (span["text"] for span in line["spans"][1:3])
+        assert (said + given).count("<|observation|>") == 1
+        assert (said + given).endswith(asked[asked.index("<|observation|>") :])
+
+
 def test_an_environment_is_trls_and_rewards_see_it(caller, tmp_path):
     (tmp_path / "counter.py").write_text(COUNTER)
     source = tmp_path / "counter.py"

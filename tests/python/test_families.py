@@ -1,7 +1,8 @@
-"""What is particular to Qwen3-MoE and Qwen3.5. test_sft.py and test_generate.py cover every family."""
+"""What is particular to some families. test_sft.py and test_generate.py cover every family."""
 
 import json
 import re
+import shutil
 
 import peft
 import pytest
@@ -11,7 +12,9 @@ from safetensors.torch import save_file
 import onefold
 from helpers import (
     assert_scores_match,
+    edit_json,
     final_bytes,
+    layout,
     load_model,
     make_model,
     metrics_of,
@@ -125,6 +128,106 @@ def test_peft_applies_all_of_an_adapter(family, multimodal, dataset, tmp_path, c
     scores = onefold.score(model=model, adapter=run / "final", dataset=dataset)
     assert_scores_match(scores, peft.PeftModel.from_pretrained(load_model(model), run / "final"))
     assert_scores_match(scores, load_model(run / "merged"))
+
+
+@pytest.mark.parametrize(
+    ("family", "multimodal", "ranks"),
+    [
+        ("qwen3_5_moe_text", True, layout(2, expert=2)),
+        ("glm4_moe_lite", False, {}),
+        ("qwen3_next", False, {}),
+    ],
+)
+def test_an_adapter_of_all_experts_opens_in_peft_merges_and_samples(
+    family, multimodal, ranks, dataset, tmp_path
+):
+    model, run = make_model(tmp_path / "model", family, multimodal), tmp_path / "run"
+    lora = {"train_type": "lora", "target_modules": "all-experts", "merge_lora": True}
+    onefold.sft(model=model, dataset=dataset, output_dir=run, **TRAINING | lora | ranks)
+    factors = weights_of(run / "final")
+    assert sum(".experts." in name for name in factors) == (12 if multimodal else 8)
+    assert all(factor.any() for factor in factors.values())
+    reference = peft.PeftModel.from_pretrained(load_model(model), run / "final")
+    assert peft.get_peft_model_state_dict(reference).keys() == factors.keys()
+    scores = onefold.score(model=model, adapter=run / "final", dataset=dataset)
+    assert_scores_match(scores, reference)
+    assert_scores_match(scores, load_model(run / "merged"))
+    for sample in onefold.generate(
+        model=model,
+        adapter=run / "final",
+        prompt_data=ragged_rows([3, 40]),
+        rollout_max_response_len=9,
+        ignore_eos=True,
+    ):
+        expected = token_logprobs(reference, sample["prompt_ids"] + sample["response_ids"])[-9:]
+        assert sample["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_prediction_layers_and_the_routers_bias_are_exported_untrained(dataset, tmp_path):
+    model = make_model(tmp_path / "model", "glm4_moe")
+    weights = weights_of(model) | {"model.layers.3.eh_proj.weight": torch.randn(3, 2)}
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    onefold.sft(model=model, dataset=dataset, output_dir=tmp_path / "run", **TRAINING)
+    onefold.export(load=tmp_path / "run", output_dir=tmp_path / "exported")
+    for exported in (weights_of(tmp_path / "run/final"), weights_of(tmp_path / "exported")):
+        assert layout_of(exported) == layout_of(weights)
+        for name, tensor in exported.items():
+            assert tensor.equal(weights[name]) == name.endswith(("eh_proj.weight", "correction_bias")), name
+    edit_json(model / "config.json", num_nextn_predict_layers=0)
+    with pytest.raises(onefold.RefusedError, match=r"holds model\.layers\.3\.eh_proj"):
+        onefold.score(model=model, dataset=dataset)
+
+
+def test_fp8_blocks_load_and_export_as_bf16(dataset, tmp_path):
+    """No side of a matrix is a whole number of blocks."""
+    model = make_model(tmp_path / "model", "deepseek_v3")
+    plain = shutil.copytree(model, tmp_path / "plain")
+    weights, stored = weights_of(model) | {"model.layers.3.eh_proj.weight": torch.randn(9, 30)}, {}
+    for name in [name for name in weights if "_proj" in name and name.endswith("weight")]:
+        rows, columns = weights[name].shape
+        factors = torch.rand(-(-rows // 7), -(-columns // 13)) / 100 + 0.002
+        spread = factors.repeat_interleave(7, 0).repeat_interleave(13, 1)[:rows, :columns]
+        stored |= {
+            name: (weights[name] / spread).clamp(-448, 448).to(torch.float8_e4m3fn),
+            f"{name}_scale_inv": factors,
+        }
+        weights[name] = (stored[name].float() * spread).bfloat16()
+    save_file(weights, plain / "model.safetensors", {"format": "pt"})
+    save_file(weights | stored, model / "model.safetensors", {"format": "pt"})
+    with pytest.raises(onefold.RefusedError, match="is in FP8, and the config"):
+        onefold.score(model=model, dataset=dataset)
+    edit_json(
+        model / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [7, 13]}
+    )
+    assert_scores_match(onefold.score(model=model, dataset=dataset, **layout(2, tensor=2)), load_model(plain))
+
+    onefold.sft(model=model, dataset=dataset, output_dir=tmp_path / "run", lr=0)
+    onefold.export(load=tmp_path / "run", output_dir=tmp_path / "exported")
+    for folder in (tmp_path / "run/final", tmp_path / "exported"):
+        torch.testing.assert_close(weights_of(folder), weights, rtol=0, atol=0, check_dtype=False)
+        assert not hasattr(load_model(folder).config, "quantization_config")
+    edit_json(model / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [8, 8]})
+    with pytest.raises(onefold.RefusedError, match="_scale_inv, floating point of shape"):
+        onefold.score(model=model, dataset=dataset)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"scoring_func": "softmax"},
+        {"topk_method": "greedy"},
+        {"moe_layer_freq": 2},
+        {"n_group": 5},
+        {"topk_group": 5},
+        {"index_topk": 2048},
+    ],
+    ids=str,
+)
+def test_another_router_or_attention_is_refused_by_its_key(model_of, change, tmp_path):
+    config = shutil.copy(model_of("deepseek_v3") / "config.json", tmp_path)
+    edit_json(tmp_path / "config.json", **change)
+    with pytest.raises(onefold.RefusedError, match=next(iter(change))):
+        onefold.plan("sft", model=config)
 
 
 @pytest.mark.parametrize("recompute", ["none", "full"])

@@ -140,8 +140,9 @@ def test_add_bos_token_yields_to_tokenizer_json_and_says_so(model_of, family, st
 
 
 @pytest.mark.parametrize("keys", [{"legacy": True}, {"legacy": False}, {"add_prefix_space": False}], ids=str)
-def test_the_spaces_of_a_sentencepiece_tokenizer(model_of, keys, tmp_path):
-    folder = shutil.copytree(model_of("llama"), tmp_path / "model")
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_the_spaces_of_a_sentencepiece_tokenizer(model_of, family, keys, tmp_path):
+    folder = shutil.copytree(model_of(family), tmp_path / "model")
     pieces = ["<unk>", "<s>", "</s>", *sorted(set(TEXT + "▁")), "▁a"]
     core = tokenizers.Tokenizer(
         tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "a")])

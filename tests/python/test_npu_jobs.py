@@ -10,6 +10,7 @@ from jobs_on_devices import (
     ASYNC,
     EXACT,
     EXPERTS,
+    FAMILY_JOBS,
     MOE,
     PIPELINE,
     TENSOR,
@@ -18,6 +19,8 @@ from jobs_on_devices import (
     assert_nothing_fell_back,
     assert_same_gradients,
     check_episodes,
+    check_family,
+    check_family_by_default,
     check_further_objectives,
     check_offload_is_pinned_and_overlapped,
     check_quickstart_grpo,
@@ -161,3 +164,14 @@ def test_further_objectives_give_the_cpus_gradients(npu, grpo_options, model_of)
 
 def test_episodes_of_a_hybrid_give_the_cpus_samples(npu, model_of, tmp_path):
     check_episodes(npu, model_of(MOE), tmp_path, allows=FP32)
+
+
+@pytest.mark.parametrize(("family", "changes", "options", "layout"), FAMILY_JOBS)
+def test_a_family_gives_the_cpus_samples_and_gradients(npu, grpo_options, family, changes, options, layout):
+    check_family(npu, family, changes, grpo_options | options, layout, allows=FP32)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("family", "changes", "options"), [job.values[:3] for job in FAMILY_JOBS])
+def test_a_family_runs_in_bf16_by_default(npu, grpo_options, family, changes, options):
+    check_family_by_default(npu, family, changes, grpo_options | options)

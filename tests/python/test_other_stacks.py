@@ -146,7 +146,7 @@ def test_pasted_arguments_plan_their_job(job, arguments, roles, npus, capfd):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("--context-parallel-size 2", "--context-parallel-size 2 would change the job"),
+        ("--moe-router-bias-update-rate 0.001", "bias is never trained"),
         ("--optimizer sgd", "the optimizer is AdamW"),
         ("--hidden-dropout 0.1", "--hidden-dropout 0.1 would change the job"),
         ("--load elsewhere", "Megatron checkpoint"),

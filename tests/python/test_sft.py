@@ -115,6 +115,16 @@ def test_full_training_follows_transformers(model_of, family, batching, rows, ru
             "qwen3_5_moe_text",
             {"target_modules": ["in_proj_qkv", "in_proj_a", "shared_expert_gate", "q_proj"]},
         ),
+        ("qwen3_next", {"target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj"]}),
+        ("qwen3_moe", {"target_modules": [], "target_parameters": ["mlp.experts.gate_up_proj"]}),
+        ("qwen3_5_moe_text", {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}),
+        (
+            "deepseek_v3",
+            {
+                "target_modules": ["q_a_proj", "kv_a_proj_with_mqa", "kv_b_proj"],
+                "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+            },
+        ),
     ],
 )
 def test_lora_follows_peft(model_of, family, lora, rows, run, tmp_path):

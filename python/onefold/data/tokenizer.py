@@ -28,6 +28,7 @@ class Tokenizer:
         try:
             config = tokenizer_files.read_config(folder)
             self._tokenizer = tokenizer_files.build(folder, config if applies_config else None)
+            self._class_name = tokenizer_files.class_name(folder, config)
             self._sources = _template_sources(folder, config)
         except Exception as error:  # tokenizers raises plain Exception.
             raise RefusedError(
@@ -99,7 +100,7 @@ class Tokenizer:
 
     def fingerprint(self) -> str:
         patterns = re.findall(r"strftime_now\(\s*[\"'](.*?)[\"']", "".join(self._sources.values()))
-        facts = [self._sources, tokenizers.__version__, jinja2.__version__]
+        facts = [self._sources, self._class_name, tokenizers.__version__, jinja2.__version__]
         paths = [self._folder / name for name in tokenizer_files.FILES]
         digest = hashlib.sha256(b"\0".join(path.read_bytes() if path.exists() else b"" for path in paths))
         digest.update(json.dumps([*facts, *map(datetime.now().strftime, patterns)]).encode())

@@ -37,13 +37,19 @@ def named_tokens(config: dict[str, Any]) -> dict[str, str]:
     return {name: _content(token) for name, token in _named_tokens(config).items()}
 
 
+def class_name(folder: Path, config: dict[str, Any]) -> str:
+    if read_json(folder / "config.json").get("model_type") == "mistral":
+        return "TokenizersBackend"
+    return str(config.get("tokenizer_class")).removesuffix("Fast")
+
+
 def build(folder: Path, config: dict[str, Any] | None) -> Any:
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.no_truncation()
     tokenizer.no_padding()
     if config is None:
         return tokenizer
-    _follow_its_class(tokenizer, config)
+    _follow_its_class(tokenizer, config, class_name(folder, config))
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     for _, token in sorted(config["added_tokens_decoder"].items(), key=lambda entry: int(entry[0])):
         if config.get("lists_its_tokens", True) or token["content"] not in known:
@@ -56,8 +62,7 @@ def build(folder: Path, config: dict[str, Any] | None) -> Any:
     return tokenizer
 
 
-def _follow_its_class(tokenizer: Any, config: dict[str, Any]) -> None:
-    name = str(config.get("tokenizer_class")).removesuffix("Fast")
+def _follow_its_class(tokenizer: Any, config: dict[str, Any], name: str) -> None:
     adds_a_space = config.get("add_prefix_space")
     is_byte_level = isinstance(tokenizer.decoder, tokenizers.decoders.ByteLevel)
     if name == "LlamaTokenizer" and not is_byte_level:

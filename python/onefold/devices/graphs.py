@@ -18,7 +18,7 @@ class CudaGraph:
         self.graph = torch.cuda.CUDAGraph()
         self.settings: dict[str, Any] = {}
 
-    def replay(self, _host_lengths: list[int]) -> None:
+    def replay(self, _host_lengths: list[list[int]]) -> None:
         self.graph.replay()
 
 
@@ -30,13 +30,13 @@ class AscendGraph:
         self.settings: dict[str, Any] = {"auto_dispatch_capture": True}
         self._ends = [torch.npu.Event(), torch.npu.Event()]
 
-    def replay(self, host_lengths: list[int]) -> None:
+    def replay(self, host_lengths: list[list[int]]) -> None:
         self.graph.replay()
         self._ends.reverse()
         self._ends[0].record()
         # An update rewrites the ops themselves, which the replay before may have yet to run.
         self._ends[1].synchronize()
-        self.graph.update(cpu_update_input=[{"actual_seq_lengths_kv": host_lengths}])
+        self.graph.update(cpu_update_input=[{"actual_seq_lengths_kv": lengths} for lengths in host_lengths])
 
 
 class GraphPool:

@@ -14,6 +14,7 @@ namespace {
 
 constexpr int64_t kMaskSide = 2048;
 constexpr int64_t kMaskFromBottomRight = 3;
+constexpr int64_t kBandFromBottomRight = 4;
 constexpr int64_t kMostPackedSequences = 1024;
 
 // Sequences [first, last) of a packed tensor.
@@ -32,21 +33,26 @@ struct PackedRange {
 
 // Without the mask the op is not causal, whatever the mode, and its scale defaults to 1.
 Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, const AttentionLayout& layout) {
+  constexpr int64_t kUnbounded = std::numeric_limits<int32_t>::max();
+  const bool slides = layout.window > 0;
   Tensors outputs;
   for (int64_t first = 0; first < layout.queries.sequences(); first += kMostPackedSequences) {
     const int64_t last = std::min(first + kMostPackedSequences, layout.queries.sequences());
     const PackedRange queries(layout.queries, first, last);
     const PackedRange keys(layout.keys, first, last);
-    outputs.push_back(first_result("npu::npu_fusion_attention", {{"query", queries.of(query)},
-                                                                 {"key", keys.of(key)},
-                                                                 {"value", keys.of(value)},
-                                                                 {"head_num", query.size(1)},
-                                                                 {"input_layout", "TND"},
-                                                                 {"atten_mask", causal_mask()},
-                                                                 {"sparse_mode", kMaskFromBottomRight},
-                                                                 {"scale", ops::attention_scale(query)},
-                                                                 {"actual_seq_qlen", queries.ends},
-                                                                 {"actual_seq_kvlen", keys.ends}}));
+    outputs.push_back(first_result("npu::npu_fusion_attention",
+                                   {{"query", queries.of(query)},
+                                    {"key", keys.of(key)},
+                                    {"value", keys.of(value)},
+                                    {"head_num", query.size(1)},
+                                    {"input_layout", "TND"},
+                                    {"atten_mask", causal_mask()},
+                                    {"sparse_mode", slides ? kBandFromBottomRight : kMaskFromBottomRight},
+                                    {"pre_tockens", slides ? layout.window - 1 : kUnbounded},
+                                    {"next_tockens", slides ? 0 : kUnbounded},
+                                    {"scale", ops::attention_scale(query)},
+                                    {"actual_seq_qlen", queries.ends},
+                                    {"actual_seq_kvlen", keys.ends}}));
   }
   return outputs.size() == 1 ? outputs.front() : at::cat(outputs);
 }

@@ -1,3 +1,4 @@
+#include <bit>
 #include <cmath>
 
 #include <ATen/ops/addcmul.h>
@@ -9,6 +10,7 @@
 #include "device/backend.h"
 #include "ops/attention.h"
 #include "ops/router.h"
+#include "ops/rows.h"
 #include "ops/sample.h"
 
 namespace onefold::ascend {
@@ -51,8 +53,32 @@ Tensor store_keys(const AttentionInputs& inputs, const KvPages& pages, const Ten
   return rotated(inputs.query, inputs.query_norm);
 }
 
+// It is documented for latents of 512 with 64 rotary dimensions, and for 32, 64 or 128 heads.
+Tensor latent_decode(const Tensor& query, const KvPages& pages, const PagedRows& rows) {
+  constexpr uint64_t kFewestHeads = 32;
+  const auto heads = static_cast<int64_t>(std::bit_ceil(std::max<uint64_t>(query.size(1), kFewestHeads)));
+  const Tensors parts =
+      ops::padded_to(query, heads, 1).split_with_sizes({pages.keys.size(3), pages.values.size(3)}, 2);
+  const auto flat = [](const Tensor& part) { return part.contiguous().view({part.size(0), 1, -1}); };
+  return first_result("npu::npu_fused_infer_attention_score", {{"query", flat(parts[1])},
+                                                               {"key", pages.values.flatten(2)},
+                                                               {"value", pages.values.flatten(2)},
+                                                               {"query_rope", flat(parts[0])},
+                                                               {"key_rope", pages.keys.flatten(2)},
+                                                               {"input_layout", "BSH"},
+                                                               {"num_heads", heads},
+                                                               {"num_key_value_heads", 1},
+                                                               {"scale", ops::attention_scale(query)},
+                                                               {"block_table", rows.block_tables},
+                                                               {"block_size", pages.keys.size(1)},
+                                                               {"actual_seq_lengths_kv", rows.host_lengths}})
+      .view(parts[1].sizes())
+      .narrow(1, 0, query.size(1));
+}
+
 // As BSH, which takes every head size. TND is documented for 128 and 192 only.
 Tensor paged_decode(const Tensor& query, const KvPages& pages, const PagedRows& rows) {
+  if (pages.are_latent) return latent_decode(query, pages, rows);
   return first_result("npu::npu_fused_infer_attention_score",
                       {{"query", query.contiguous().view({query.size(0), 1, -1})},
                        {"key", pages.keys.flatten(2)},
@@ -144,6 +170,24 @@ ExpertChoice choose_experts(const Tensor& input, const Tensor& router, int64_t p
   return {results[1].toTensor(), results[0].toTensor()};
 }
 
+// The op always normalises its weights.
+ExpertChoice choose_by_sigmoid(const Tensor& logits, const Tensor& bias, int64_t per_token, bool normalizes,
+                               const SigmoidRule& rule) {
+  constexpr int64_t kByTwoBest = 1;
+  constexpr int64_t kSigmoid = 1;
+  const auto results = call_vendor_op("npu::npu_moe_gating_top_k", {{"x", logits},
+                                                                    {"k", per_token},
+                                                                    {"bias", bias},
+                                                                    {"k_group", rule.kept_groups},
+                                                                    {"group_count", rule.groups},
+                                                                    {"group_select_mode", kByTwoBest},
+                                                                    {"norm_type", kSigmoid},
+                                                                    {"routed_scaling_factor", rule.scale}});
+  const Tensor experts = results[1].toTensor();
+  return {experts, normalizes ? results[0].toTensor()
+                              : logits.gather(1, experts.to(at::kLong)).sigmoid_().mul_(rule.scale)};
+}
+
 // The rows of this range's experts come first. The rest hold anything, and no place refers to them.
 Tensor run_experts(const Tensor& input, const ExpertChoice& choice, const ExpertRange& range) {
   constexpr int64_t kNoQuantization = -1;
@@ -213,6 +257,7 @@ Kernels with_step_kernels(Kernels kernels) {
   kernels.delta_step = {"npu_recurrent_gated_delta_rule", delta_step, /*optional=*/true};
   kernels.scaled_delta_step = {"scaled, in place", scaled_delta_step};
   kernels.choose_experts = {"npu_moe_gating_top_k_softmax_v2", choose_experts};
+  kernels.choose_by_sigmoid = {"npu_moe_gating_top_k", choose_by_sigmoid};
   kernels.run_experts = {"npu_moe_init_routing_v2", run_experts};
   kernels.last_kept = {"npu_top_k_top_p_sample", last_kept};
   if (host_has_graphs()) kernels.graphs = {"ACL graph", host_graph_pool};

@@ -77,15 +77,19 @@ class HeadWorker {
     for (int64_t first = part_ * kBlock; first < queries_; first += parts_ * kBlock) {
       const int64_t rows = std::min(kBlock, queries_ - first);
       const int64_t keys = past_ + first + rows;
-      for (int64_t key = 0; key < keys; key += kBlock)
+      const int64_t oldest = first_block_of(first);
+      for (int64_t key = oldest; key < keys; key += kBlock)
         score({&scores_[key], stride}, query_, key_columns_, first, rows, key, keys);
-      for (int64_t row = 0; row < rows; ++row)
-        *logsumexp[first + row] = softmax(&scores_[row * stride], past_ + first + row + 1, keys);
-      for (int64_t key = 0; key < keys; key += kBlock) {
+      for (int64_t row = 0; row < rows; ++row) {
+        float* scores = &scores_[row * stride];
+        std::fill(scores + oldest, scores + first_key_of(first + row), kMinusInfinity);
+        *logsumexp[first + row] = softmax(scores + oldest, past_ + first + row + 1 - oldest, keys - oldest);
+      }
+      for (int64_t key = oldest; key < keys; key += kBlock) {
         UnpackedProduct{{output[first], output.stride}, {&scores_[key], stride},
                         {&value_[key * size_], size_},  rows,
                         std::min(kBlock, keys - key),   size_}
-            .run(/*accumulate=*/key > 0);
+            .run(/*accumulate=*/key > oldest);
       }
     }
   }
@@ -105,7 +109,8 @@ class HeadWorker {
         mean_gradient_[row] = dot(output[first + row], &output_gradient_[(first + row) * size_], size_);
       }
       query_gradient_.assign(rows * size_, 0);
-      for (int64_t key = 0; key < past_ + first + rows; key += kBlock) differentiate_block(first, rows, key);
+      for (int64_t key = first_block_of(first); key < past_ + first + rows; key += kBlock)
+        differentiate_block(first, rows, key);
       write(query_gradient_, by_query(kQueryGradient), first);
     }
     write(key_gradient_, {tensors_[kKeyGradient], layout_.keys, sequence_, (head_ * parts_) + part_});
@@ -130,6 +135,9 @@ class HeadWorker {
     return {tensors_[part], layout_.keys, sequence_,
             head_ / (tensors_[kQuery].size(1) / tensors_[kKey].size(1))};
   }
+
+  int64_t first_key_of(int64_t query) const { return layout_.forgotten(past_ + query + 1); }
+  int64_t first_block_of(int64_t query) const { return first_key_of(query) / kBlock * kBlock; }
 
   static void write(const std::vector<float>& dense, const HeadRows& to, int64_t first = 0) {
     for (int64_t row = 0; row * to.size < std::ssize(dense); ++row)
@@ -170,8 +178,10 @@ class HeadWorker {
       for (int64_t column = 0; column < keys; column += kLanes) {
         const Span span{(row * kBlock) + column};
         const auto last_visible = static_cast<float>(past_ + first + row - key - column);
-        const Lanes weights =
-            kPlaces > last_visible ? 0 : exponential(span.load(weights_.data()) - logsumexp_[row]);
+        const auto first_visible = static_cast<float>(first_key_of(first + row) - key - column);
+        const Lanes weights = ((kPlaces > last_visible) | (kPlaces < first_visible))
+                                  ? 0
+                                  : exponential(span.load(weights_.data()) - logsumexp_[row]);
         span.store(weights_.data(), weights);
         span.store(score_gradients_.data(),
                    weights * scale_ * (span.load(score_gradients_.data()) - mean_gradient_[row]));

@@ -12,20 +12,22 @@ namespace {
 
 // One KV head of one sequence, and the query heads that share it.
 struct HeadGroup {
-  const float* queries;  // [heads, size]
-  float* outputs;        // the same
+  const float* queries;  // [heads, query size]
+  float* outputs;        // [heads, size]
   const float* keys;     // this KV head in the pool's first slot
   const float* values;
   const int32_t* blocks;
   int64_t block_tokens;
   int64_t length;
   int64_t heads;
+  int64_t kv_heads;
+  int64_t query_size;  // beyond the key's size, it meets a latent
+  int64_t key_size;
   int64_t size;
-  int64_t slot_stride;
   float scale;
 
-  int64_t offset_of(int64_t position) const {
-    return ((blocks[position / block_tokens] * block_tokens) + (position % block_tokens)) * slot_stride;
+  int64_t slot_of(int64_t position) const {
+    return (blocks[position / block_tokens] * block_tokens) + (position % block_tokens);
   }
 };
 
@@ -58,15 +60,20 @@ void prefetch_rows(const float* first, int64_t stride, int64_t size) {
 // `scores` is scratch space.
 ONEFOLD_SIMD void attend(const HeadGroup& group, float* scores) {
   const int64_t size = group.size;
+  const int64_t key_stride = group.kv_heads * group.key_size;
+  const int64_t value_stride = group.kv_heads * size;
   const int64_t stride = ceil_div(group.length, kLanes) * kLanes;
   for (int64_t first = 0; first < group.length; first += kLanes) {
-    const int64_t offset = group.offset_of(first);
+    const float* keys = group.keys + (group.slot_of(first) * key_stride);
+    const float* values = group.values + (group.slot_of(first) * value_stride);
     if (first + kLanes < group.length)
-      prefetch_rows(group.keys + group.offset_of(first + kLanes), group.slot_stride, size);
-    prefetch_rows(group.values + offset, group.slot_stride, size);
+      prefetch_rows(group.keys + (group.slot_of(first + kLanes) * key_stride), key_stride, group.key_size);
+    prefetch_rows(values, value_stride, size);
     for (int64_t head = 0; head < group.heads; ++head) {
-      const Lanes products = dots(group.queries + (head * size), group.keys + offset, group.slot_stride,
-                                  group.length - first, size);
+      const float* query = group.queries + (head * group.query_size);
+      Lanes products = dots(query, keys, key_stride, group.length - first, group.key_size);
+      if (group.query_size > group.key_size)
+        products += dots(query + group.key_size, values, value_stride, group.length - first, size);
       Span{(head * stride) + first}.store(scores, products * group.scale);
     }
   }
@@ -78,7 +85,7 @@ ONEFOLD_SIMD void attend(const HeadGroup& group, float* scores) {
   for (int64_t first = 0; first < group.length; first += group.block_tokens) {
     UnpackedProduct{{group.outputs, size},
                     {scores + first, stride},
-                    {group.values + group.offset_of(first), group.slot_stride},
+                    {group.values + (group.slot_of(first) * value_stride), value_stride},
                     group.heads,
                     std::min(group.block_tokens, group.length - first),
                     size}
@@ -90,26 +97,28 @@ ONEFOLD_SIMD void attend(const HeadGroup& group, float* scores) {
 
 Tensor paged_decode(const Tensor& query, const KvPages& pages, const PagedRows& rows) {
   const Tensor queries = query.contiguous();
-  const Tensor output = query.new_empty(query.sizes());
+  const int64_t key_size = pages.keys.size(3);
+  const int64_t size = pages.values.size(3);
+  const Tensor output = query.new_empty({query.size(0), query.size(1), size});
   const int64_t kv_heads = pages.keys.size(2);
   const int64_t heads = query.size(1) / kv_heads;
-  const int64_t size = query.size(2);
   const std::span lengths(indices_of(rows.lengths), query.size(0));
   at::parallel_for(0, query.size(0) * kv_heads, /*grain_size=*/1, [&](int64_t begin, int64_t end) {
     std::vector<float> scores(heads * (std::ranges::max(lengths) + kLanes));
     for (int64_t task = begin; task < end; ++task) {
       const int64_t sequence = task / kv_heads;
-      const int64_t head_offset = (task % kv_heads) * size;
-      attend({.queries = values_of(queries) + (task * heads * size),
+      attend({.queries = values_of(queries) + (task * heads * query.size(2)),
               .outputs = values_of(output) + (task * heads * size),
-              .keys = values_of(pages.keys) + head_offset,
-              .values = values_of(pages.values) + head_offset,
+              .keys = values_of(pages.keys) + (task % kv_heads * key_size),
+              .values = values_of(pages.values) + (task % kv_heads * size),
               .blocks = indices_of(rows.block_tables) + (sequence * rows.block_tables.stride(0)),
               .block_tokens = pages.keys.size(1),
               .length = lengths[sequence],
               .heads = heads,
+              .kv_heads = kv_heads,
+              .query_size = query.size(2),
+              .key_size = key_size,
               .size = size,
-              .slot_stride = kv_heads * size,
               .scale = static_cast<float>(ops::attention_scale(query))},
              scores.data());
     }

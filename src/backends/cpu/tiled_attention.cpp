@@ -37,6 +37,11 @@ int64_t visible_keys_end(const AttentionLayout& layout, int64_t sequence, int64_
   return layout.keys.end(sequence) - (layout.queries.end(sequence) - query) + 1;
 }
 
+int64_t visible_keys_begin(const AttentionLayout& layout, int64_t sequence, int64_t query) {
+  const int64_t first = layout.keys.begin(sequence);
+  return first + layout.forgotten(visible_keys_end(layout, sequence, query) - first);
+}
+
 std::vector<Tile> cut_into_tiles(const AttentionLayout& layout) {
   std::vector<Tile> tiles;
   for (int64_t sequence = 0; sequence < layout.queries.sequences(); ++sequence) {
@@ -49,7 +54,7 @@ std::vector<Tile> cut_into_tiles(const AttentionLayout& layout) {
         tiles.back().query_end = end;
         tiles.back().key_end = key_end;
       } else {
-        tiles.push_back({sequence, begin, end, layout.keys.begin(sequence), key_end});
+        tiles.push_back({sequence, begin, end, visible_keys_begin(layout, sequence, begin), key_end});
       }
     }
   }
@@ -64,7 +69,7 @@ Tensor additive_mask(const Tile& tile, const AttentionLayout& layout, DType dtyp
   int64_t sequence = tile.first_sequence;
   for (int64_t query = tile.query_begin; query < tile.query_end; ++query, row += keys) {
     while (query >= layout.queries.end(sequence)) ++sequence;
-    std::fill(row + (layout.keys.begin(sequence) - tile.key_begin),
+    std::fill(row + (visible_keys_begin(layout, sequence, query) - tile.key_begin),
               row + (visible_keys_end(layout, sequence, query) - tile.key_begin), 0.0F);
   }
   return mask.to(dtype);

@@ -49,10 +49,12 @@ Tensor flash_attention(const Tensor& query, const Tensor& key, const Tensor& val
   // Told that the longest query is 1, it regroups the heads and may split the keys, so that bits depend on
   // the batch.
   const int64_t longest_query = std::max<int64_t>(2, layout.queries.longest);
+  const auto bound = [&](int64_t keys) { return layout.window > 0 ? std::optional(keys) : std::nullopt; };
   return std::get<0>(at::_flash_attention_forward(
       query, key, value, layout.queries.on_device, layout.keys.on_device, longest_query, layout.keys.longest,
       /*dropout_p=*/0.0, /*is_causal=*/true, /*return_debug_mask=*/false,
-      std::optional<double>(ops::attention_scale(query))));
+      std::optional<double>(ops::attention_scale(query)), /*window_size_left=*/bound(layout.window - 1),
+      /*window_size_right=*/bound(0)));
 }
 
 Tensor fused_rms_norm(const Tensor& input, const Tensor& weight, double epsilon) {

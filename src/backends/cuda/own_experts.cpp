@@ -35,6 +35,28 @@ ExpertChoice own_choose_experts(const Tensor& input, const Tensor& router, int64
   return choice;
 }
 
+ExpertChoice own_choose_by_sigmoid(const Tensor& logits, const Tensor& bias, int64_t per_token,
+                                   bool normalizes, const SigmoidRule& rule) {
+  if (rule.groups > kLanes)
+    fail("choose_by_sigmoid: {} groups, and the kernel takes {}", rule.groups, kLanes);
+  const int rows = extent(logits, 0);
+  ExpertChoice choice{new_output(logits, {rows, per_token}, at::kInt), new_output(logits, {rows, per_token})};
+  start_warps(ChooseBySigmoid{.logits = dense<float>(logits),
+                              .bias = dense<float>(bias),
+                              .chosen = dense<int32_t>(choice.experts),
+                              .weights = dense<float>(choice.weights),
+                              .rows = rows,
+                              .experts = extent(logits, 1),
+                              .per_token = static_cast<int>(per_token),
+                              .normalizes = normalizes ? 1 : 0,
+                              .groups = static_cast<int>(rule.groups),
+                              .kept_groups = static_cast<int>(rule.kept_groups),
+                              .scale = static_cast<float>(rule.scale),
+                              .epsilon = static_cast<float>(kSigmoidSumEpsilon)},
+              rows);
+  return choice;
+}
+
 // The choices within the range, sorted into groups on the device.
 class GroupedChoices {
  public:
@@ -99,6 +121,7 @@ Tensor own_run_experts(const Tensor& input, const ExpertChoice& choice, const Ex
 
 void add_expert_kernels(Kernels& kernels) {
   kernels.choose_experts = {kOwnKernelName, own_choose_experts};
+  kernels.choose_by_sigmoid = {kOwnKernelName, own_choose_by_sigmoid};
   kernels.run_experts = {kOwnKernelName, own_run_experts};
 }
 

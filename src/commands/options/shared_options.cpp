@@ -16,6 +16,13 @@ void declare_model(Parser& parser, ModelOptions& options) {
       "Hub for model and dataset ids; auto means huggingface, and none allows only local folders")
       .one_of({"auto", "huggingface", "modelscope", "none"})
       .per_host();
+  add("rope-scaling", options.rope_scaling,
+      "With yarn, stretch the model's context to --max-model-len; or YaRN's settings, as in a config.json")
+      .fixed_for_a_run();
+  add("max-model-len", options.context,
+      "Maximum tokens of a prompt and its answer together (default: the model's context; in serving, up to "
+      "32768)")
+      .within(2, 1e9);
   add("random-init", options.random_init, "Start from random weights").fixed_for_a_run();
   add("seed", options.seed, "Seed for all random choices").fixed_for_a_run();
 }
@@ -109,6 +116,9 @@ void declare_device(Parser& parser, DeviceOptions& options) {
   add("tensor-model-parallel-size", options.layout.tensor, "Number of ranks that share each layer")
       .within(1, kMostRanks);
   add("pipeline-model-parallel-size", options.layout.pipeline, "Number of pipeline stages")
+      .within(1, kMostRanks);
+  add("context-parallel-size", options.layout.context,
+      "Number of ranks that share each sample's tokens in training")
       .within(1, kMostRanks);
   add("expert-model-parallel-size", options.layout.expert, "Number of ranks per stage that share the experts")
       .within(1, kMostRanks);

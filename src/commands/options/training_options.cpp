@@ -49,7 +49,9 @@ void LoraOptions::declare(Parser& parser) {
   add("lora-rank", rank, "Rank of each LoRA update").within(1, 65536).fixed_for_a_run();
   add("lora-alpha", alpha, "LoRA updates are scaled by alpha / rank").above(0).fixed_for_a_run();
   add("lora-dropout", dropout, "Dropout probability for each adapter's input").at_least(0).below(1);
-  add("target-modules", targets, "Modules that get an adapter, such as q_proj v_proj").fixed_for_a_run();
+  add("target-modules", targets,
+      "Modules that get an adapter, such as q_proj v_proj; all-experts adds the routed experts to all-linear")
+      .fixed_for_a_run();
   add("merge-lora", merge, "Also write the merged model, to merged/");
 }
 
@@ -131,6 +133,10 @@ JobRequest TrainingOptions::request(const CommandLine& line, const ModelSource& 
   const Layout layout = ranks.layout_for(source.spec());
   if (optimizer.balancing_for(source.spec()) != optimizer.balancing_coefficient)
     warn("--moe-aux-loss-coeff has no effect: the model has no experts");
+  if (optimizer.balancing_coefficient != 0 && source.spec().experts.sigmoid)
+    refuse(
+        "--moe-aux-loss-coeff is for softmax routers, and this model's is balanced by its bias; leave it "
+        "out");
   // One more is being written, and another may be the best.
   const int64_t checkpoints =
       std::min<int64_t>(output.checkpoints_to_keep, 1'000'000) + (output.keep_best.empty() ? 1 : 2);

@@ -78,6 +78,10 @@ Traffic traffic_of(const own::AttendByTiles<kSize, kHeads>& kernel, int64_t /*bl
   return attention_traffic(kernel, 1);
 }
 
+inline Traffic traffic_of(const own::AttendToLatents& kernel, int64_t /*blocks*/) {
+  return attention_traffic(kernel, 1);
+}
+
 template <typename T>
 Traffic traffic_of(const own::MergeSplits<T>& kernel, int64_t /*blocks*/) {
   const own::Splits& splits = kernel.splits;
@@ -109,6 +113,11 @@ Traffic traffic_of(const own::RouterLogits<Product>& kernel, int64_t /*blocks*/)
 inline Traffic traffic_of(const own::ChooseExperts& kernel, int64_t /*blocks*/) {
   const int64_t choices = size_of<float>(kernel.rows, kernel.per_token);
   return {{size_of<float>(kernel.rows, kernel.experts)}, {choices, choices}, kernel.weights};
+}
+
+inline Traffic traffic_of(const own::ChooseBySigmoid& kernel, int64_t /*blocks*/) {
+  const int64_t choices = size_of<float>(kernel.rows, kernel.per_token);
+  return {{size_of<float>(kernel.rows + 1, kernel.experts)}, {choices, choices}, kernel.weights};
 }
 
 inline Traffic traffic_of(const own::GroupChoices& kernel, int64_t /*blocks*/) {

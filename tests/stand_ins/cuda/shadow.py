@@ -10,13 +10,26 @@ from stand_ins.traffic import size_of
 aten = torch.ops.aten
 
 
-def attention(query, key, value, query_starts, key_starts, is_causal, scale):
+def attention(
+    query,
+    key,
+    value,
+    query_starts,
+    key_starts,
+    is_causal,
+    scale=None,
+    window_size_left=None,
+    window_size_right=None,
+):
     """Of packed sequences, in fp32, with the mask aligned to the last key."""
     outputs = []
     for index in range(len(query_starts) - 1):
         queries, keys = (slice(*starts[index : index + 2].tolist()) for starts in (query_starts, key_starts))
         q, k, v = (part.float().transpose(0, 1) for part in (query[queries], key[keys], value[keys]))
         mask = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool).tril(k.shape[1] - q.shape[1])
+        if window_size_left is not None and window_size_left >= 0:
+            assert window_size_right == 0
+            mask = mask.triu(k.shape[1] - q.shape[1] - window_size_left)
         output = torch.nn.functional.scaled_dot_product_attention(
             q, k, v, mask if is_causal else None, scale=scale, enable_gqa=True
         )
@@ -25,15 +38,15 @@ def attention(query, key, value, query_starts, key_starts, is_causal, scale):
 
 
 def flash_attention(
-    query, key, value, query_starts, key_starts, _q, _k, _dropout, is_causal, _mask, scale=None
+    query, key, value, query_starts, key_starts, _q, _k, _dropout, is_causal, _mask, **settings
 ):
-    return attention(query, key, value, query_starts, key_starts, is_causal, scale)
+    return attention(query, key, value, query_starts, key_starts, is_causal, **settings)
 
 
-def flash_attention_backward(gradient, query, key, value, *others, scale=None):
+def flash_attention_backward(gradient, query, key, value, *others, **settings):
     query_starts, key_starts, is_causal = others[2], others[3], others[7]
     return gradients_of(
-        lambda *inputs: attention(*inputs, query_starts, key_starts, is_causal, scale),
+        lambda *inputs: attention(*inputs, query_starts, key_starts, is_causal, **settings),
         (query, key, value),
         gradient,
     )

@@ -31,7 +31,7 @@ struct SwiGluGradient {
     T* dx = input_gradient + (2 * block.index * width);
     for (int64_t i = block.thread; i < width; i += block.threads) {
       const float gate = load(x[i]);
-      const float open = 1 / (1 + expf(-gate));
+      const float open = sigmoid(gate);
       const float passed = load(output_gradient[(block.index * width) + i]) * open;
       store(dx[i], passed * load(x[width + i]) * (1 + (gate * (1 - open))));
       store(dx[width + i], passed * gate);

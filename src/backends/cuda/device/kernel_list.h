@@ -7,12 +7,12 @@
 #include "backends/cuda/device/draw.h"
 #include "backends/cuda/device/experts.h"
 #include "backends/cuda/device/grouped.h"
+#include "backends/cuda/device/latent_attention.h"
 #include "backends/cuda/device/logits.h"
 #include "backends/cuda/device/norms.h"
 #include "backends/cuda/device/recurrent.h"
 #include "backends/cuda/device/router.h"
 #include "backends/cuda/device/store_keys.h"
-#include "backends/cuda/device/tiled_attention.h"
 
 // X(symbol, the type of its one parameter) for every kernel. The plain variants take any size and alignment.
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are templates
@@ -47,11 +47,13 @@
   X(onefold_AttendByTiles_128x16, AttendByTiles<128, 16>)         \
   X(onefold_AttendByTiles_256x8, AttendByTiles<256, 8>)           \
   X(onefold_AttendByTiles_256x16, AttendByTiles<256, 16>)         \
+  X(onefold_AttendToLatents_bf16, AttendToLatents)                \
   ONEFOLD_IN_BOTH_TYPES(X, MergeSplits)                           \
   ONEFOLD_ALSO_PACKED(X, ConvStep, 8)                             \
   ONEFOLD_ALSO_PACKED(X, DeltaStep, 4)                            \
   ONEFOLD_FOR_EACH_PRODUCT(X, RouterLogits)                       \
   X(onefold_ChooseExperts_fp32, ChooseExperts)                    \
+  X(onefold_ChooseBySigmoid_fp32, ChooseBySigmoid)                \
   X(onefold_GroupChoices_int32, GroupChoices)                     \
   ONEFOLD_FOR_EACH_PRODUCT(X, ExpertsGateAndUp)                   \
   ONEFOLD_FOR_EACH_PRODUCT(X, ExpertsDown)                        \

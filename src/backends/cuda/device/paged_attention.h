@@ -46,6 +46,8 @@ struct PagedAttention {
   int kv_heads;
   int sharing;  // query heads to a KV head
   int page_tokens;
+  int key_size;
+  int latent_size;  // 0, or the values' size: then the rest of a query meets them too
   float scale;
 };
 
@@ -99,10 +101,11 @@ struct AttendPlainly : PagedAttention<T> {
     const int page = this->tables[row][token / this->page_tokens];
     const T* query = this->query(row, head);
     const T* key = this->keys(page, token % this->page_tokens, head / this->sharing);
+    const T* value = this->values(page, token % this->page_tokens, head / this->sharing);
     float dot = 0;
-    for (int i = 0; i < this->splits.size; ++i) dot += load(query[i]) * load(key[i]);
-    return {this->values(page, token % this->page_tokens, head / this->sharing),
-            rounded_product(dot, this->scale)};
+    for (int i = 0; i < this->key_size; ++i) dot += load(query[i]) * load(key[i]);
+    for (int i = 0; i < this->latent_size; ++i) dot += load(query[this->key_size + i]) * load(value[i]);
+    return {value, rounded_product(dot, this->scale)};
   }
 };
 

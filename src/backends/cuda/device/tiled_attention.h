@@ -48,6 +48,13 @@ struct AttendByTiles : PagedAttention<Bf16> {
   using Scores = Array<Array<float, 4>, 2>;                // for each half of the tile
   using ValueTile = Array<Array<Bf16x8, kValuePacks>, 4>;  // for each of the lane's tokens
 
+  // Of a block's sums for one split.
+  struct Destination {
+    int64_t first_place;
+    int heads;
+    int first_dimension;
+  };
+
   // Which of a tile's tokens a lane has scores and values for.
   ONEFOLD_DEVICE static int own_token(const BlockPlace& block, int i) {
     return (block.lane() % 4 * 2) + (i % 2) + (i / 2 * 8);
@@ -69,10 +76,14 @@ struct AttendByTiles : PagedAttention<Bf16> {
         attend(block, keys(page, token % page_tokens, kv_head), values(page, token % page_tokens, kv_head),
                lesser(kTileTokens, length - token), state);
       }
-      weigh_warps(block, splits.place(row, kv_head * sharing, split), state);
-      add_warps(block, state);
-      if (block.warp() == 0) write_sums(block, splits.place(row, kv_head * sharing, split), state);
+      finish(block, {splits.place(row, kv_head * sharing, split), sharing, 0}, state);
     }
+  }
+
+  ONEFOLD_DEVICE void finish(const auto& block, const Destination& to, State& state) const {
+    weigh_warps(block, to, state);
+    add_warps(block, state);
+    if (block.warp() == 0) write_sums(block, to, state);
   }
 
   ONEFOLD_DEVICE void share_queries(const auto& block, int row, int kv_head) const {
@@ -181,7 +192,7 @@ struct AttendByTiles : PagedAttention<Bf16> {
   }
 
   // Scales each warp's sums by its share of the softmax of the whole split.
-  ONEFOLD_DEVICE void weigh_warps(const auto& block, int64_t first_place, State& state) const {
+  ONEFOLD_DEVICE void weigh_warps(const auto& block, const Destination& to, State& state) const {
     auto& shared = shared_as<Shared>(block);
     ONEFOLD_UNROLL
     for (int tile = 0; tile < kHeadTiles; ++tile) {
@@ -197,8 +208,8 @@ struct AttendByTiles : PagedAttention<Bf16> {
       for (int warp = 0; warp < kWarps; ++warp) largest = fmaxf(largest, shared.largest[warp][head]);
       for (int warp = 0; warp < kWarps; ++warp)
         total += shared.totals[warp][head] * exp2f(shared.largest[warp][head] - largest);
-      if (block.thread < 4 && head < sharing)
-        splits.logsumexps[first_place + (int64_t{head} * splits.per_head)] = largest + log2f(total);
+      if (block.thread < 4 && head < to.heads && to.first_dimension == 0)
+        splits.logsumexps[to.first_place + (int64_t{head} * splits.per_head)] = largest + log2f(total);
       return exp2f(shared.largest[block.warp()][head] - largest) / total;
     };
     ONEFOLD_UNROLL
@@ -230,13 +241,14 @@ struct AttendByTiles : PagedAttention<Bf16> {
     }
   }
 
-  ONEFOLD_DEVICE void write_sums(const auto& block, int64_t first_place, const State& state) const {
+  ONEFOLD_DEVICE void write_sums(const auto& block, const Destination& to, const State& state) const {
     ONEFOLD_UNROLL
     for (int i = 0; i < 2 * kHeadTiles; ++i) {
       const int h = i % 2;
       const int head = (i / 2 * kHeadsPerTile) + (block.lane() % 4 * 2) + h;
-      if (head >= sharing) continue;
-      float* output = splits.outputs + ((first_place + (int64_t{head} * splits.per_head)) * kSize);
+      if (head >= to.heads) continue;
+      float* output = splits.outputs + ((to.first_place + (int64_t{head} * splits.per_head)) * splits.size) +
+                      to.first_dimension;
       const auto& sums = state[i / 2].sums;
       ONEFOLD_UNROLL
       for (int t = 0; t < kSumTiles; t += 2) {

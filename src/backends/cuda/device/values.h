@@ -100,6 +100,7 @@ ONEFOLD_DEVICE float inverse_root(float value) {
 #endif
 }
 
+ONEFOLD_DEVICE float sigmoid(float value) { return 1 / (1 + expf(-value)); }
 ONEFOLD_DEVICE float silu(float value) { return quotient(value, 1 + expf(-value)); }
 
 ONEFOLD_DEVICE float silu_slope(float value) {

@@ -10,10 +10,10 @@ from stand_ins.ascend.formulas import limits
 from stand_ins.ascend.formulas.limits import require
 from stand_ins.shadow import gradients_of
 
-_FROM_TOP_LEFT, _FROM_BOTTOM_RIGHT = 2, 3
+_FROM_TOP_LEFT, _FROM_BOTTOM_RIGHT, _BAND = 2, 3, 4
 
 
-def _packed(query, key, value, query_ends, key_ends, is_masked, sparse_mode, scale):
+def _packed(query, key, value, query_ends, key_ends, is_masked, sparse_mode, band, scale):
     spans = ([slice(*pair) for pair in itertools.pairwise([0, *ends])] for ends in (query_ends, key_ends))
     scale = 1.0 if "scale_is_1" in PLANTED else scale
     outputs = []
@@ -21,6 +21,9 @@ def _packed(query, key, value, query_ends, key_ends, is_masked, sparse_mode, sca
         q, k, v = (x.float().transpose(0, 1)[None] for x in (query[queries], key[keys], value[keys]))
         rows, columns = torch.arange(q.shape[2])[:, None], torch.arange(k.shape[2])
         seen = columns <= rows + (len(columns) - len(rows) if sparse_mode == _FROM_BOTTOM_RIGHT else 0)
+        if sparse_mode == _BAND:
+            ahead = columns - rows - (len(columns) - len(rows))
+            seen = (-band[0] <= ahead) & (ahead <= band[1])
         if "mask_ends_at_512" in PLANTED:
             seen |= (columns > 512) & (rows >= 512)
         output = scaled_dot_product_attention(
@@ -41,6 +44,8 @@ def npu_fusion_attention(
     actual_seq_qlen,
     actual_seq_kvlen,
     sparse_mode,
+    pre_tockens,
+    next_tockens,
 ):
     require(input_layout == "TND" and head_num == query.shape[1], "only the layout TND is simulated")
     limits.require_one_dtype(query, key, value)
@@ -50,16 +55,29 @@ def npu_fusion_attention(
     require((actual_seq_qlen[-1], actual_seq_kvlen[-1]) == (len(query), len(key)), "wrong lengths")
     is_masked = atten_mask is not None
     if is_masked:
-        is_causal = sparse_mode in (_FROM_TOP_LEFT, _FROM_BOTTOM_RIGHT)
+        is_causal = sparse_mode in (_FROM_TOP_LEFT, _FROM_BOTTOM_RIGHT, _BAND)
         require(is_causal and atten_mask.shape == (2048, 2048), "the mask is not compressed")
         require(atten_mask[0, 1] and not atten_mask[1, :2].any(), "true means masked")
-    return _packed(query, key, value, actual_seq_qlen, actual_seq_kvlen, is_masked, sparse_mode, scale)
+    band = (pre_tockens, next_tockens)
+    return _packed(query, key, value, actual_seq_qlen, actual_seq_kvlen, is_masked, sparse_mode, band, scale)
 
 
 def npu_fusion_attention_grad(
-    query, key, value, dy, atten_mask, scale_value, actual_seq_qlen, actual_seq_kvlen, sparse_mode, **_saved
+    query,
+    key,
+    value,
+    dy,
+    atten_mask,
+    scale_value,
+    actual_seq_qlen,
+    actual_seq_kvlen,
+    sparse_mode,
+    pre_tockens,
+    next_tockens,
+    **_saved,
 ):
-    settings = (actual_seq_qlen, actual_seq_kvlen, atten_mask is not None, sparse_mode, scale_value)
+    band = (pre_tockens, next_tockens)
+    settings = (actual_seq_qlen, actual_seq_kvlen, atten_mask is not None, sparse_mode, band, scale_value)
     return gradients_of(lambda *inputs: _packed(*inputs, *settings), (query, key, value), dy)
 
 
@@ -74,6 +92,8 @@ def npu_fused_infer_attention_score(
     input_layout,
     num_key_value_heads,
     block_size,
+    query_rope,
+    key_rope,
 ):
     kv_heads = num_key_value_heads or num_heads
     size = query.shape[-1] // num_heads
@@ -83,7 +103,10 @@ def npu_fused_infer_attention_score(
     limits.require_int32(block_table)
     limits.require_dense(query, key, value, block_table)
     require(num_heads <= 256 and size <= 512, "too many heads, or too large ones")
-    require(num_heads % kv_heads == 0 and num_heads // kv_heads <= 64, "too many heads share their keys")
+    require(
+        num_heads % kv_heads == 0 and (num_heads // kv_heads <= 64 or query_rope is not None),
+        "too many heads share their keys",
+    )
     require(key.shape == value.shape == (len(key), block_size, kv_heads * size), "the pool has another shape")
     require(block_size % 16 == 0 and block_size <= 512, "a block has a multiple of 16 tokens, up to 512")
     require(key.shape[2] < 1 << 16 and key.numel() < 1 << 31, "the pool is too large")
@@ -92,6 +115,13 @@ def npu_fused_infer_attention_score(
         min(actual_seq_lengths_kv) >= 0 and max(blocks) <= block_table.shape[1], "a length is out of range"
     )
     require(sum(blocks) <= len(key), "the pool has fewer blocks than the sequences have together")
+    require((query_rope is None) == (key_rope is None), "the rotary parts come together")
+    if query_rope is not None:
+        limits.require_16_bits(query, query_rope, key_rope)
+        limits.require_dense(query_rope, key_rope)
+        require(num_heads in (32, 64, 128) and kv_heads == 1, "latents need 32, 64 or 128 heads")
+        sizes = (size, query_rope.shape[2] / num_heads, key_rope.shape[2])
+        require(sizes == (512, 64, 64), "a latent has 512 dimensions, and 64 rotary ones")
 
     output = torch.zeros(query.shape)
     for row, length in enumerate(actual_seq_lengths_kv):
@@ -102,6 +132,8 @@ def npu_fused_infer_attention_score(
         # It reads whole blocks, so a NaN beyond a row's length spreads.
         keys, values = (pool[table].float().view(-1, kv_heads, size) for pool in (key, value))
         scores = query[row].float().view(kv_heads, -1, size) @ keys.permute(1, 2, 0) * scale
+        if query_rope is not None:
+            scores += query_rope[row].float().view(-1, 64) @ key_rope[table].float().view(-1, 64).T * scale
         if not ("decode_reads_on_after_512" in PLANTED and length > 512):
             scores[..., length:] = -torch.inf
         output[row] = (scores.softmax(2) @ values.transpose(0, 1)).flatten()

@@ -21,6 +21,23 @@ def npu_moe_gating_top_k_softmax_v2(x, k, renorm):
     return scores[..., :k].softmax(-1) if renorm else scores[..., :k], experts[..., :k]
 
 
+def npu_moe_gating_top_k(
+    x, k, bias, k_group, group_count, group_select_mode, norm_type, routed_scaling_factor, eps
+):
+    size = x.shape[1] // group_count
+    require(group_select_mode == norm_type == 1, "only sigmoids in groups of their two best are simulated")
+    require(size > 2 and size * group_count == x.shape[1] <= 2048, "the groups do not divide the experts")
+    require(k_group <= group_count and 1 <= k <= k_group * size, "k or k_group is out of range")
+    limits.require_one_dtype(x, bias)
+    scores = x.float().sigmoid()
+    biased = (scores + bias).view(len(x), group_count, size)
+    for row, order in enumerate(biased.topk(2).values.sum(2).argsort(descending=True, stable=True)):
+        biased[row, order[k_group:]] = -torch.inf
+    experts = biased.flatten(1).argsort(descending=True, stable=True)[:, :k]
+    weights = scores.gather(1, experts)
+    return weights / (weights.sum(1, keepdim=True) + eps) * routed_scaling_factor, experts
+
+
 def npu_moe_init_routing_v2(
     x,
     expert_idx,
