@@ -19,6 +19,9 @@ class Sft(TypedDict, total=False):
     max_model_len: int | None
     random_init: bool | None
     seed: int | None
+    min_pixels: int | None
+    max_pixels: int | None
+    allow_image_urls: bool | None
     dataset: Data | None
     val_dataset: Data | None
     split_dataset_ratio: float | None
@@ -29,6 +32,8 @@ class Sft(TypedDict, total=False):
     global_batch_size: int | None
     num_train_epochs: float | None
     train_iters: int | None
+    freeze_vit: bool | None
+    freeze_aligner: bool | None
     system: str | None
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
@@ -105,6 +110,9 @@ class Dpo(TypedDict, total=False):
     max_model_len: int | None
     random_init: bool | None
     seed: int | None
+    min_pixels: int | None
+    max_pixels: int | None
+    allow_image_urls: bool | None
     dataset: Data | None
     val_dataset: Data | None
     split_dataset_ratio: float | None
@@ -113,6 +121,8 @@ class Dpo(TypedDict, total=False):
     global_batch_size: int | None
     num_train_epochs: float | None
     train_iters: int | None
+    freeze_vit: bool | None
+    freeze_aligner: bool | None
     system: str | None
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
@@ -193,6 +203,9 @@ class Rm(TypedDict, total=False):
     max_model_len: int | None
     random_init: bool | None
     seed: int | None
+    min_pixels: int | None
+    max_pixels: int | None
+    allow_image_urls: bool | None
     dataset: Data | None
     val_dataset: Data | None
     split_dataset_ratio: float | None
@@ -201,6 +214,8 @@ class Rm(TypedDict, total=False):
     global_batch_size: int | None
     num_train_epochs: float | None
     train_iters: int | None
+    freeze_vit: bool | None
+    freeze_aligner: bool | None
     system: str | None
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
@@ -278,6 +293,9 @@ class Distill(TypedDict, total=False):
     max_model_len: int | None
     random_init: bool | None
     seed: int | None
+    min_pixels: int | None
+    max_pixels: int | None
+    allow_image_urls: bool | None
     prompt_data: Data | None
     input_key: str | None
     rollout_batch_size: int | None
@@ -335,6 +353,8 @@ class Distill(TypedDict, total=False):
     eval_temperature: float | None
     eval_top_p: float | None
     skip_eval_before_train: bool | None
+    freeze_vit: bool | None
+    freeze_aligner: bool | None
     system: str | None
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
@@ -410,6 +430,9 @@ class Grpo(TypedDict, total=False):
     max_model_len: int | None
     random_init: bool | None
     seed: int | None
+    min_pixels: int | None
+    max_pixels: int | None
+    allow_image_urls: bool | None
     prompt_data: Data | None
     input_key: str | None
     rollout_batch_size: int | None
@@ -496,6 +519,8 @@ class Grpo(TypedDict, total=False):
     eval_temperature: float | None
     eval_top_p: float | None
     skip_eval_before_train: bool | None
+    freeze_vit: bool | None
+    freeze_aligner: bool | None
     system: str | None
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
@@ -571,6 +596,9 @@ class Generate(TypedDict, total=False):
     max_model_len: int | None
     random_init: bool | None
     seed: int | None
+    min_pixels: int | None
+    max_pixels: int | None
+    allow_image_urls: bool | None
     prompt_data: Data | None
     input_key: str | None
     rollout_batch_size: int | None
@@ -650,6 +678,7 @@ class Serve(TypedDict, total=False):
     max_open_requests: int | None
     max_request_bytes: int | None
     shutdown_timeout: float | None
+    language_model_only: bool | None
     model: Path | None
     adapter: Path | None
     hub: str | None
@@ -657,6 +686,9 @@ class Serve(TypedDict, total=False):
     max_model_len: int | None
     random_init: bool | None
     seed: int | None
+    min_pixels: int | None
+    max_pixels: int | None
+    allow_image_urls: bool | None
     rollout_max_running: int | None
     rollout_prefill_tokens: int | None
     kv_pool_tokens: int | None
@@ -703,6 +735,9 @@ class Chat(TypedDict, total=False):
     max_model_len: int | None
     random_init: bool | None
     seed: int | None
+    min_pixels: int | None
+    max_pixels: int | None
+    allow_image_urls: bool | None
     rollout_max_running: int | None
     rollout_prefill_tokens: int | None
     kv_pool_tokens: int | None
@@ -744,6 +779,9 @@ class Score(TypedDict, total=False):
     max_model_len: int | None
     random_init: bool | None
     seed: int | None
+    min_pixels: int | None
+    max_pixels: int | None
+    allow_image_urls: bool | None
     dataset: Data | None
     output: Path | None
     temperature: float | None
@@ -794,6 +832,9 @@ class Inspect(TypedDict, total=False):
     max_model_len: int | None
     random_init: bool | None
     seed: int | None
+    min_pixels: int | None
+    max_pixels: int | None
+    allow_image_urls: bool | None
     dataset: Data | None
     max_length: int | None
     split_turns: bool | None

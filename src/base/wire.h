@@ -2,9 +2,11 @@
 
 #include <map>
 #include <tuple>
+#include <utility>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/shared_bytes.h"
 
 namespace onefold {
 
@@ -42,6 +44,16 @@ class WireWriter {
     }
   }
 
+  // Each is written once, however many values hold it.
+  void write(const SharedBytes& value) {
+    const auto [entry, is_new] = shared_.try_emplace(value.place(), shared_.size());
+    write(entry->second);
+    if (!is_new) return;
+    const std::string_view bytes = value.view();
+    write(bytes.size());
+    write_bytes(bytes.data(), bytes.size());
+  }
+
   std::string take() { return std::move(bytes_); }
 
  private:
@@ -51,11 +63,15 @@ class WireWriter {
   }
 
   std::string bytes_;
+  std::map<std::pair<const void*, int64_t>, size_t> shared_;
 };
 
 class WireReader {
  public:
-  explicit WireReader(std::string_view bytes) : rest_(bytes) {}
+  // If the bytes are at an `offset` of some `source`, SharedBytes stay there.
+  explicit WireReader(std::string_view bytes, std::shared_ptr<const ByteSource> source = {},
+                      int64_t offset = 0)
+      : rest_(bytes), source_(std::move(source)), end_(offset + std::ssize(bytes)) {}
 
   template <typename T>
   T read() {
@@ -87,12 +103,29 @@ class WireReader {
     }
   }
 
-  void read_bytes(void* destination, size_t count) {
+  void read_into(SharedBytes& value) {
+    const auto number = read<size_t>();
+    if (number == shared_.size()) {
+      const std::string_view bytes = next(read<size_t>());
+      shared_.push_back(
+          source_ ? SharedBytes(source_, end_ - std::ssize(rest_) - std::ssize(bytes), std::ssize(bytes))
+                  : SharedBytes(std::string(bytes)));
+    }
+    value = shared_.at(number);
+  }
+
+  std::string_view next(size_t count) {
     if (rest_.size() < count) fail("a message from another rank ends early");
-    rest_.remove_prefix(rest_.copy(static_cast<char*>(destination), count));
+    return std::exchange(rest_, rest_.substr(count)).substr(0, count);
+  }
+  void read_bytes(void* destination, size_t count) {
+    next(count).copy(static_cast<char*>(destination), count);
   }
 
   std::string_view rest_;
+  std::shared_ptr<const ByteSource> source_;
+  int64_t end_;
+  std::vector<SharedBytes> shared_;
 };
 
 template <typename T>

@@ -121,6 +121,21 @@ struct PythonGraphPool final : GraphPool, PythonObject {
   }
 };
 
+struct PythonImageCodec final : ImageCodec, PythonObject {
+  using PythonObject::PythonObject;
+
+  std::string fetch(const std::string& url) override { return call<std::string>("fetch", url); }
+  std::pair<int64_t, int64_t> measure(const SharedBytes& encoded) override {
+    return call<std::pair<int64_t, int64_t>>("measure", encoded);
+  }
+  std::string decode(const SharedBytes& encoded, int64_t width, int64_t height) override {
+    return call<std::string>("decode", encoded, width, height);
+  }
+  std::string thumbnail(const SharedBytes& encoded) override {
+    return call<std::string>("thumbnail", encoded);
+  }
+};
+
 struct PythonFiles final : Files, PythonObject {
   using PythonObject::PythonObject;
 
@@ -138,6 +153,10 @@ struct PythonFiles final : Files, PythonObject {
   std::unique_ptr<Tokenizer> load_tokenizer(const fs::path& folder, bool applies_config) override {
     return wrap<PythonTokenizer>("load_tokenizer", folder, applies_config);
   }
+  ImageCodec& image_codec() override {
+    if (!codec) codec = wrap<PythonImageCodec>("image_codec");
+    return *codec;
+  }
   std::unique_ptr<RewardFunction> load_reward(const std::string& source, const Json& options) override {
     return wrap<PythonReward>("load_reward", source, options);
   }
@@ -151,6 +170,8 @@ struct PythonFiles final : Files, PythonObject {
   std::string to_yaml(const Json& value) override { return call<std::string>("to_yaml", value); }
 
   Json read_events(const fs::path& path) override { return call<Json>("read_events", path); }
+
+  std::unique_ptr<ImageCodec> codec;
 };
 
 struct PythonCluster final : Cluster, PythonObject {

@@ -5,6 +5,7 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "base/json.h"
+#include "base/shared_bytes.h"
 #include "data/data_file.h"
 
 namespace onefold {
@@ -61,6 +62,7 @@ class PythonObject {
   static py::object to_python(const std::string& text) {
     return py::bytes(text).attr("decode")("utf-8", "replace");
   }
+  static py::object to_python(const SharedBytes& bytes) { return py::bytes(bytes.view()); }
   static py::object to_python(const Json& value) { return py::str(to_text(value)); }
   static py::object to_python(const std::function<void()>& work) {
     return py::cpp_function(work, py::call_guard<py::gil_scoped_release>());

@@ -85,18 +85,26 @@ void check_calls_are_plain(const Json& calls) {
   for (const Json& part : calls) check_calls_are_plain(part);
 }
 
-Json messages_of(const Json& given) {
+void read_messages(const Json& given, ApiRequest& request) {
   if (!given.is_array() || given.empty()) refuse(R"("messages" must be a list with at least one message)");
-  Json messages = Json::array();
+  request.prompt = Json::array();
+  request.image_parts.clear();
   for (const Json& message : given) {
     for (const char* key : {"tool_calls", "function_call"}) check_calls_are_plain(field(message, key));
-    messages.push_back(Message::read(message, formatted("messages[{}]", messages.size())).value);
+    Message read = Message::read(message, formatted("messages[{}]", request.prompt.size()));
+    request.prompt.push_back(std::move(read.value));
+    std::ranges::move(read.image_parts, std::back_inserter(request.image_parts));
   }
-  return messages;
 }
 
 void read_chat(RequestFields& fields, const Dialogue& dialogue, ApiRequest& request) {
-  request.prompt = messages_of(fields.take("messages"));
+  Json messages = fields.take("messages");
+  read_messages(messages, request);
+  // Only a part is an image. A tag that the text spells stays text.
+  if (!request.image_parts.empty()) {
+    break_markers(messages, {std::string(kImageTag)});
+    read_messages(messages, request);
+  }
   if (const Json variables = fields.take("chat_template_kwargs"); !variables.is_null()) {
     if (!variables.is_object()) refuse(R"("chat_template_kwargs" must be an object)");
     request.variables = variables;
@@ -173,14 +181,14 @@ std::vector<std::string> ApiRequest::stop_strings() const {
   return stops;
 }
 
-TokenIds ApiRequest::prompt_tokens(const Dialogue& dialogue) const {
+TokenIds ApiRequest::prompt_tokens(const Dialogue& dialogue, const Images& images) const {
   const Encoder& encoder = dialogue.encoder();
   TokenIds tokens;
   if (reading.is_chat) {
     Json messages = prompt;
     if (!encoder.default_system().empty() && messages[0]["role"] != "system")
       messages.insert(messages.begin(), Json{{"role", "system"}, {"content", encoder.default_system()}});
-    tokens = dialogue.opening(messages, variables);
+    tokens = dialogue.opening(messages, variables, images);
   } else {
     tokens = prompt.is_string() ? encoder.encode_plain(prompt).ids : encoder.ready_ids(prompt, "prompt");
   }

@@ -11,13 +11,14 @@ struct ApiRequest {
   // Refuses what is malformed, and any field that would change the result and is not honoured.
   static ApiRequest parse(const std::string& body, bool is_chat, const Dialogue& dialogue);
 
-  TokenIds prompt_tokens(const Dialogue& dialogue) const;
+  TokenIds prompt_tokens(const Dialogue& dialogue, const Images& images = {}) const;
   // For the engine, which also ends a turn after its one call if no more are allowed.
   std::vector<std::string> stop_strings() const;
 
   TurnRules reading;
   Json prompt;                      // messages, text or token ids
   Json variables = Json::object();  // the template's, with the tools
+  std::vector<ImageSource> image_parts;
   ops::SamplingRule rule;
   std::optional<int64_t> max_tokens;
   std::optional<int64_t> seed;

@@ -62,7 +62,7 @@ void Dialogue::check_has_tools() const {
       "that has, or put such a chat_template.jinja into the model's folder");
 }
 
-std::string Dialogue::render(Json messages, Json variables) const {
+std::string Dialogue::render(Json messages, Json variables, int64_t images) const {
   const ChatTemplate* const chat = encoder_.chat_template();
   if (chat == nullptr)
     refuse(
@@ -75,7 +75,7 @@ std::string Dialogue::render(Json messages, Json variables) const {
     }
   }
   if (variables.contains("tools")) break_markers(variables["tools"], special_texts_);
-  return chat->render_text(messages, variables, /*add_generation_prompt=*/true);
+  return chat->render_text(messages, variables, /*add_generation_prompt=*/true, images);
 }
 
 Json Dialogue::quoted(Json message) const {
@@ -83,8 +83,10 @@ Json Dialogue::quoted(Json message) const {
   return message;
 }
 
-TokenIds Dialogue::opening(const Json& messages, const Json& variables) const {
-  return encoder_.rendered(render(messages, variables));
+TokenIds Dialogue::opening(const Json& messages, const Json& variables, Images images) const {
+  if (!images.empty()) images.resize(std::min(std::ssize(images), count_image_tags(messages)));
+  return encoder_.with_images({encoder_.rendered(render(messages, variables, std::ssize(images)))}, images)
+      .tokens;
 }
 
 int64_t Dialogue::shared_length(const TokenIds& opening) const {

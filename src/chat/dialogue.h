@@ -18,8 +18,8 @@ class Dialogue {
   // Refuses unless the template shows the model its tools, in a syntax that we read.
   void check_has_tools() const;
 
-  // Up to the start of the model's turn. `variables` are the template's.
-  TokenIds opening(const Json& messages, const Json& variables) const;
+  // Up to the start of the model's turn. `variables` are the template's. The first tags are the `images`.
+  TokenIds opening(const Json& messages, const Json& variables, Images images = {}) const;
   // How much of an opening a longer conversation would begin with too.
   int64_t shared_length(const TokenIds& opening) const;
   // What follows the model's turn `last`, up to the start of its next: the end token unless that was sampled,
@@ -36,12 +36,12 @@ class Dialogue {
   bool is_stop_token(TokenId token) const { return stop_tokens_.contains(token); }
   const std::vector<std::string>& token_texts() const { return token_texts_; }
   std::string_view text_of(TokenId token) const {
-    return token < std::ssize(token_texts_) ? token_texts_[token] : std::string_view();
+    return !is_mark(token) && token < std::ssize(token_texts_) ? token_texts_[token] : std::string_view();
   }
   std::optional<TokenId> control_token(const std::string& text) const;
 
  private:
-  std::string render(Json messages, Json variables) const;
+  std::string render(Json messages, Json variables, int64_t images = 0) const;
   // Nothing if the template objects.
   std::string try_to_render(const Json& messages) const;
 

@@ -131,6 +131,15 @@ bool is_of_a_reward_model(const fs::path& adapter) {
   return member(read_json_object(adapter / kAdapterConfigFile), "task_type") == "SEQ_CLS";
 }
 
+bool adapts_the_tower(const fs::path& adapter) {
+  if (!fs::exists(adapter / kAdapterWeightsFile)) return false;
+  TensorFiles files;
+  files.open(adapter / kAdapterWeightsFile);
+  return std::ranges::any_of(files.names(), [](const std::string& key) {
+    return key.starts_with(kKeyPrefix) && is_of_vision(key.substr(kKeyPrefix.size()));
+  });
+}
+
 Json adapter_config(const LoraSpec& lora, const ModelSpec& base, const std::string& base_name) {
   std::vector<std::string> targets;
   std::vector<std::string> of_experts;

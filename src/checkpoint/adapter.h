@@ -29,6 +29,7 @@ class PeftAdapter {
 };
 
 bool is_of_a_reward_model(const fs::path& adapter);
+bool adapts_the_tower(const fs::path& adapter);
 
 // adapter_config.json for a LoRA on `base_name`.
 Json adapter_config(const LoraSpec& lora, const ModelSpec& base, const std::string& base_name);

@@ -15,11 +15,11 @@ std::vector<TensorSource> tensors_of(const Export& contents, bool of_adapter, co
     const DType dtype = contents.naming.in_fp32.contains(parameter->name) ? at::kFloat : contents.dtype;
     for (const StoredTensor& stored : contents.naming.tensors_of(*parameter)) {
       const int64_t row_dimension = std::ssize(parameter->shape) - std::ssize(stored.shape);
-      tensors.push_back({stored.name,
-                         {dtype, stored.shape},
-                         [&weights, parameter, row_dimension, region = stored.region](Slice rows) {
-                           return weights(*parameter, region.narrowed(row_dimension, rows));
-                         }});
+      tensors.push_back(
+          {stored.name, {dtype, stored.shape}, [&weights, parameter, row_dimension, stored](Slice rows) {
+             const Tensor values = weights(*parameter, stored.region.narrowed(row_dimension, rows));
+             return stored.is_transposed && values.defined() ? values.transpose(1, 2).contiguous() : values;
+           }});
     }
   }
   return tensors;

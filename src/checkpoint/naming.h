@@ -13,6 +13,7 @@ struct StoredTensor {
   std::string name;
   Shape shape;
   Region region;
+  bool is_transposed = false;  // in its last two dimensions, which `shape` has as they are stored
 };
 
 // How a model's files lay out its parameters. An export keeps the layout that was read.
@@ -30,6 +31,8 @@ struct Naming {
   bool fused_experts = false;
   // The parameters that keep fp32 and were stored so.
   std::set<std::string> in_fp32;
+  // Fused experts whose inputs come before their outputs, as in the published Qwen3-VL.
+  std::set<std::string> transposed;
 };
 
 }  // namespace onefold

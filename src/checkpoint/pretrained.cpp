@@ -6,6 +6,7 @@
 #include "checkpoint/fp8.h"
 #include "device/backend.h"
 #include "model/families/rope.h"
+#include "model/families/vision.h"
 
 namespace onefold {
 namespace {
@@ -72,7 +73,9 @@ Pretrained::Pretrained(const fs::path& path)
 }
 
 void Pretrained::read_spec() {
+  const std::optional<VisionSpec> tower = spec_.vision;
   spec_ = ModelSpec::from_config(config_, config_path_.string());
+  spec_.vision = tower;
   if (context_ > spec_.max_positions) {
     refuse("--max-model-len {} is beyond the model's context of {} tokens; lower it, or {}",
            context_.value_or(0), spec_.max_positions,
@@ -140,6 +143,29 @@ Json Pretrained::generation_config_stopping_on(const std::set<TokenId>& tokens) 
   // With it, transformers may make the config anew from config.json.
   generation.erase("_from_model_config");
   return generation;
+}
+
+Json Pretrained::preprocessor() const {
+  const auto read = [&](const char* name) {
+    return !folder_.empty() && fs::exists(folder_ / name) ? read_json_object(folder_ / name) : Json();
+  };
+  const Json nested = member(read("processor_config.json"), "image_processor");
+  return nested.is_object() ? nested : read("preprocessor_config.json");
+}
+
+VisionSpec Pretrained::vision() const try {
+  if (!spec_.is_part_of_multimodal || !member(config_, "vision_config").is_object())
+    refuse("the model reads only text");
+  const Json settings = preprocessor();
+  return read_vision(config_, settings.is_null() ? usual_preprocessor() : settings, spec_);
+} catch (const Json::exception& error) {
+  refuse("the model's config for images is wrong ({})", reason_of(error));
+}
+
+void Pretrained::add_tower(bool trains_blocks, bool trains_mergers) {
+  VisionSpec& tower = spec_.vision.emplace(vision());
+  tower.trains_blocks = trains_blocks;
+  tower.trains_mergers = trains_mergers;
 }
 
 TensorFiles Pretrained::open_weights() const {

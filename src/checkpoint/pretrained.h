@@ -35,6 +35,13 @@ class Pretrained {
   // A reward model scores the last token that is not this one.
   std::optional<TokenId> padding_token() const;
 
+  // The image processor's config, or null.
+  Json preprocessor() const;
+  // Refuses a model that has no tower. Without a preprocessor() it takes the usual one.
+  VisionSpec vision() const;
+  // From now on the spec has it.
+  void add_tower(bool trains_blocks, bool trains_mergers);
+
   TensorFiles open_weights() const;
 
   // The config, with `dtype` where one is given, the tokenizer, and the configs for generation and images.

@@ -38,14 +38,14 @@ PretrainedWeights::PretrainedWeights(const Pretrained& pretrained, const Decoder
     if (parameter.name == kScoreName ? pretrained.has_new_score_head()
                                      : parameter.kind == ParameterKind::kAdapter)
       continue;
-    for (auto& [name, shape, region] : naming_.tensors_of(parameter)) {
+    for (auto& [name, shape, region, is_transposed] : naming_.tensors_of(parameter)) {
       // Of two tied tensors, some writers keep the head.
       if (model.spec().tied_head && name == embedding && !files_->contains(name) &&
           files_->contains(kHeadName))
         name = kHeadName;
       check_tensor(*files_, name, shape, folder);
       unused.erase(name);
-      pieces_[parameter.name].push_back({files_, name, region});
+      pieces_[parameter.name].push_back({files_, name, is_transposed ? Region::whole(shape) : region});
     }
   }
   if (unused.erase(kHeadName) > 0 && model.mesh().world().leads() &&
@@ -65,7 +65,10 @@ PretrainedWeights::PretrainedWeights(const Pretrained& pretrained, const Decoder
 
 WeightSource PretrainedWeights::source() const {
   return [this](const ParameterSpec& parameter, const Region& region) {
-    return read_region(pieces_.at(parameter.name), region);
+    if (!naming_.transposed.contains(parameter.name)) return read_region(pieces_.at(parameter.name), region);
+    Region stored = region;
+    std::swap(stored.slices[1], stored.slices[2]);
+    return read_region(pieces_.at(parameter.name), stored).transpose(1, 2).contiguous();
   };
 }
 

@@ -93,6 +93,16 @@ double KernelTrials::attention() {
   return worst;
 }
 
+double KernelTrials::image_attention() {
+  const Offsets images({4, 600, 36, thorough_ ? 2100 : 8}, backend().device());
+  const AttentionLayout layout{.queries = images, .keys = images, .is_causal = false};
+  const Shape shape{images.host.back(), kKvHeads, sizes_.image_head};
+  return with_gradients(
+      [&](const Tensors& x) { return kernels_.image_attention.run(x[0], x[1], x[2], layout); },
+      [&](const Tensors& x) { return ops::attention_reference(x[0], x[1], x[2], layout); },
+      {draw(shape, kQueryDeviation), draw(shape), draw(shape)});
+}
+
 // Qwen3.5's norms are in fp32 whatever the model's dtype.
 double KernelTrials::rms_norm() {
   constexpr double kEpsilon = 0.25;

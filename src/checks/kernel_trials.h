@@ -16,6 +16,7 @@ class KernelTrials : public TrialData {
       : kernels_(kernels), sizes_(sizes), thorough_(thorough) {}
 
   double attention();
+  double image_attention();
   double rms_norm();
   double swiglu();
   double rotary();

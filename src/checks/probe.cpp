@@ -16,7 +16,8 @@ enum Need : uint8_t {
   kExperts = 2,
   kDeltaNet = 4,
   kSoftmaxRouter = 8,
-  kSigmoidRouter = 16
+  kSigmoidRouter = 16,
+  kImages = 32
 };
 
 enum class Tolerance : uint8_t { kOfDtype, kTwiceThat, kOfFp32, kExact };
@@ -31,6 +32,7 @@ struct Trial {
 constexpr auto kTrials = std::to_array<Trial>({
     // Flash attention differentiates from its rounded output: LibTorch's own is off by 3e-2 in bf16.
     {"attention", &KernelTrials::attention, kAlways, Tolerance::kTwiceThat},
+    {"image-attention", &KernelTrials::image_attention, kImages, Tolerance::kTwiceThat},
     {"rmsnorm", &KernelTrials::rms_norm},
     {"swiglu", &KernelTrials::swiglu},
     {"rotary", &KernelTrials::rotary},
@@ -105,13 +107,15 @@ KernelSizes kernel_sizes(const ModelSpec& spec, bool samples) {
           .latent = attention.latent ? attention.latent->size : 0,
           .expert_groups = router.groups,
           .kept_expert_groups = router.kept_groups,
+          .image_head = spec.vision ? spec.vision->head_size() : 0,
           .decodes = samples};
 }
 
 std::vector<std::string> kernels_in_use(const Kernels& kernels, const KernelSizes& sizes) {
   const unsigned of_experts = kExperts | (sizes.expert_groups > 0 ? kSigmoidRouter : kSoftmaxRouter);
   const unsigned met = (sizes.decodes ? kDecoding : kAlways) | (sizes.experts > 0 ? of_experts : 0) |
-                       (sizes.delta_key > 0 ? kDeltaNet : kAlways);
+                       (sizes.delta_key > 0 ? kDeltaNet : kAlways) |
+                       (sizes.image_head > 0 ? kImages : kAlways);
   std::vector<std::string> ids;
   for (const KernelSlot& slot : kernel_slots()) {
     if (!slot.label(kernels).name.empty() && (trial_of(slot.id()).needs & ~met) == 0)

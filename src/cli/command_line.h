@@ -29,6 +29,6 @@ struct CommandLine {
 constexpr const char* kConfigVersionKey = "config_version";
 constexpr int kConfigVersion = 1;
 // Of how rows are read, and of what a pasted job leaves open.
-constexpr int kRulesVersion = 2;
+constexpr int kRulesVersion = 3;
 
 }  // namespace onefold

@@ -112,7 +112,6 @@ constexpr auto kTable = std::to_array<Entry>({
     {Rule::kOnly, "truncation-strategy", "delete", "a row that is too long is dropped, never cut"},
     {Rule::kOnly, "dataset-shuffle", "true", "#N is a random sample, and @[:N] the first rows"},
     {Rule::kOnly, "dataloader-drop-last streaming", "false", "every row is trained"},
-    {Rule::kOnly, "freeze-vit freeze-aligner", "true", "only the text model is trained"},
     {Rule::kOnly, "finetune", "true", "a run starts at step 1, and --resume continues one"},
     {Rule::kOnly, "attention-dropout hidden-dropout", "0", "only LoRA has dropout, with --lora-dropout"},
     {Rule::kOnly, "moe-router-bias-update-rate", "0", "a router's bias is never trained"},

@@ -121,15 +121,16 @@ void Parser::apply_config(const fs::path& path, Files& files) {
   }
 }
 
-bool Parser::resumes_under_first_rules(Files& files) {
+Json Parser::resumed_config(Files& files) {
   const fs::path path = fs::path(find("output-dir").value().get<std::string>()) / "config.yaml";
-  if (std::error_code ignored; find("resume").value() != true || !fs::exists(path, ignored)) return false;
+  if (std::error_code ignored; find("resume").value() != true || !fs::exists(path, ignored)) return {};
   const Json saved = files.read_yaml(path);
-  return saved.contains(kConfigVersionKey) && rules_version_of(saved) == 1;
+  return saved.contains(kConfigVersionKey) ? saved : Json();
 }
 
 void Parser::apply_stack_defaults(Files& files) {
-  if (!line_.was_given("rules-version") && resumes_under_first_rules(files)) find("rules-version").set({"1"});
+  if (const Json saved = resumed_config(files); !saved.is_null() && !line_.was_given("rules-version"))
+    find("rules-version").set({to_plain_text(rules_version_of(saved))});
   if (find("rules-version").value() == 1) {
     note("this run was begun under --rules-version 1, and keeps the rows and the defaults that it had");
     return;

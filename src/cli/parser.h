@@ -49,7 +49,8 @@ class Parser {
   Arguments without_operands(const Arguments& arguments);
   void apply(const std::vector<Flag>& flags);
   void apply_config(const fs::path& path, Files& files);
-  bool resumes_under_first_rules(Files& files);
+  // The saved config of the run that is resumed, or null.
+  Json resumed_config(Files& files);
   void apply_stack_defaults(Files& files);
 
   std::string example_;

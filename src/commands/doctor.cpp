@@ -33,11 +33,15 @@ struct DoctorOptions {
 };
 
 std::vector<KernelSizes> sizes_to_check(const DoctorOptions& options, Host& host) {
-  if (!options.model.model.empty())
-    return {kernel_sizes(ModelSource(options.model, host.files, /*with_weights=*/false).spec(),
-                         /*samples=*/true)};
+  constexpr int64_t kUsualImageHead = 72;
+  if (!options.model.model.empty()) {
+    ModelSource source(options.model, host.files, /*with_weights=*/false);
+    if (source.image_rules().obstacle.empty()) source.see_images();
+    return {kernel_sizes(source.spec(), /*samples=*/true)};
+  }
   std::vector<KernelSizes> all(kUsualHeadSizes.size(), kernel_sizes(trial_model(), /*samples=*/true));
   for (size_t i = 0; i < all.size(); ++i) all[i].head = kUsualHeadSizes.at(i);
+  all.front().image_head = kUsualImageHead;
   return all;
 }
 

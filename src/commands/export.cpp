@@ -57,7 +57,11 @@ void export_checkpoint(const ExportOptions& options, const fs::path& output, Hos
   const Json& adapter = member(checkpoint.state(), "adapter");
   const DType dtype =
       parse_dtype(options.dtype).value_or(parse_dtype(trained_with.at("dtype")).value_or(at::kFloat));
-  const Pretrained own_files(checkpoint.folder() / kCheckpointModelFolder);
+  Pretrained own_files(checkpoint.folder() / kCheckpointModelFolder);
+  const ImageOptions images{.freezes_blocks = member_or(trained_with, "freeze_vit", true),
+                            .freezes_mergers = member_or(trained_with, "freeze_aligner", true)};
+  if (checkpoint.state().contains("has_tower"))
+    own_files.add_tower(!images.freezes_blocks, !images.freezes_mergers);
   const Json& rope_override = member(checkpoint.state(), "rope_scaling");
   const ModelOptions base{.model = options.model.model.empty() ? trained_with.at("model").get<std::string>()
                                                                : options.model.model,
@@ -68,7 +72,8 @@ void export_checkpoint(const ExportOptions& options, const fs::path& output, Hos
                                                                    own_files.spec().max_positions)),
                           .random_init = trained_with.at("random_init"),
                           .seed = trained_with.at("seed"),
-                          .head = own_files.spec().is_reward_model ? Head::kScoreOrNew : Head::kLogits};
+                          .head = own_files.spec().is_reward_model ? Head::kScoreOrNew : Head::kLogits,
+                          .images = images};
   std::optional<LoraSpec> lora;
   if (!adapter.is_null()) {
     lora = lora_from_config(adapter);
@@ -84,6 +89,7 @@ void export_checkpoint(const ExportOptions& options, const fs::path& output, Hos
   // The base model is read only for what the checkpoint lacks.
   if (lora ? options.merge : !checkpoint.state().at("carried").empty()) {
     ModelSource source(base, host.files);
+    if (own_files.spec().vision) source.see_images();
     check_architecture(own_files.config(), source, base.model, "pass that model as --model");
     Export contents = source.describe(model, dtype);
     contents.stop_tokens = stop_tokens;

@@ -63,17 +63,18 @@ void run_generate(const Arguments& arguments, Host& host) {
       of_episodes.setup(encoder, options.model.model, options.reward, world.leads(), host.files);
   Rewards rewards = world.leads() ? options.reward.build(rank.line(), host.files) : Rewards();
   add_own_reward(episodes, rewards);
-  const std::vector<Prompt> prompts = world.from_leader([&] {
-    const PromptRules rules = options.rollout.prompt_rules(source.spec(), options.reward, episodes);
-    return DataLoader(source, options.text, encoder, host.files)
-        .prompts(options.rollout.prompt_data, RowUse::kAny, rules)
-        .all();
-  });
+  const std::vector<Prompt> prompts =
+      DataLoader(source, options.text, encoder, host.files, world)
+          .prompts(options.rollout.prompt_data, RowUse::kAny,
+                   options.rollout.prompt_rules(source.spec(), options.reward, episodes))
+          .all();
+  rank.see_images(largest_image_of(prompts), source, host);
   RolloutConfig config = options.rollout.config(source.spec(), encoder.stop_tokens());
   config.sampling.token_texts = episodes.token_texts();
   const int64_t batch_size = std::min(options.rollout.batch_size, std::ssize(prompts));
   const JobPlan plan = plan_job(
-      {workload, options.sizes}, rank.device(),
+      JobRequest{workload, options.sizes}.with_images(source.spec().vision, largest_image_of(prompts)),
+      rank.device(),
       {.longest_prompt = longest_of(prompts), .prompts_at_once = batch_size, .longest_answers = config});
   report(plan.memory);
   const auto model = source.load(source.adapter_spec(), Trainable::kNothing, {world, sampling.layout});

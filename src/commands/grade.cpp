@@ -66,8 +66,8 @@ void run_grade(const Arguments& arguments, Host& host) {
       .open = [&](const fs::path& path, const Json& hints) { return host.files.open_data(path, hints); },
       .encoding = options.encoding};
   access.own_keys = {reward.label_key};
-  for_each_row(Rows(options.inputs, access), BadRows::kRefuse, [&](const Json& row, int64_t index) {
-    samples.push_back(sample_of(row, index, reward.label_key, reward.has_builtin()));
+  for_each_row(Rows(options.inputs, access), BadRows::kRefuse, [&](const Row& row, int64_t index) {
+    samples.push_back(sample_of(row.value, index, reward.label_key, reward.has_builtin()));
   });
 
   RowOutput output(options.output, options.inputs, host.console);

@@ -24,7 +24,8 @@ class GrpoRank {
       : options_(options), request_(request), folder_(folder), sources_(sources), rank_(rank), host_(host) {}
 
   Json train() {
-    const JobPlan plan = plan_job(with_saved_sizes(request_, folder_, rank_.line()), rank_.device(), facts());
+    const JobPlan plan =
+        plan_job(with_saved_sizes(see_images(), folder_, rank_.line()), rank_.device(), facts());
     const Json chosen{{"num_rollout", config_.collection.last_round},
                       {"eval_prompt_data", evaluation_.sources()}};
     TrainingRun run(plan, run_config(), rank_.line().with(chosen), folder_, source_, host_);
@@ -54,9 +55,10 @@ class GrpoRank {
   }
 
   void sample_only() {
-    const Roles roles = request_.roles();
+    const Roles roles = see_images().roles();
     const Mesh mesh(job().subset(roles.trainer.ranks, roles.sampler.ranks), roles.sampler);
-    const Decoder model(source_.spec(), request_.workload.lora, Trainable::kNothing, {mesh});
+    const Decoder model(source_.spec(), request_.workload.lora, Trainable::kNothing, {mesh},
+                        source_.image_stores());
     if (model.lora()) model.parameters().load(source_.weights_for(model));
     const SchedulerLimits limits = job().from_leader([] { return SchedulerLimits(); });
     Publisher publisher(job(), roles, model, probe());
@@ -69,17 +71,26 @@ class GrpoRank {
  private:
   const World& job() const { return rank_.world(); }
 
+  // The request, with the towers of all models if any prompt has an image.
+  JobRequest see_images() {
+    const int64_t largest = std::max(prompts_.source().largest_image, evaluation_.largest_image());
+    rank_.see_images(largest, source_, host_);
+    if (largest > 0) sources_.check_all_see();
+    sources_.for_each_frozen([&](ModelSource& frozen) { rank_.see_images(largest, frozen, host_); });
+    return sources_.with_images(request_, largest);
+  }
+
   // Only there is a run the same bit for bit.
   bool in_lockstep() const {
     return config_.collection.rollout.is_multi_turn && options_.rounds_ahead() == 0 &&
            backend().profile().is_host();
   }
 
-  Records<Prompt> read(const std::vector<std::string>& specs, RowUse use, const World& world) const {
+  Records<Prompt> read(const std::vector<std::string>& specs, RowUse use) const {
     PromptRules rules = options_.rollout.prompt_rules(source_.spec(), options_.reward, episodes_);
     rules.refuses_weights = !rules.passes_on_columns;
     rules.keeps_messages = sources_.teacher || sources_.reward_model;
-    return DataLoader(source_, options_.training.text, encoder_, host_.files, world)
+    return DataLoader(source_, options_.training.text, encoder_, host_.files, job())
         .prompts(specs, use, rules);
   }
 
@@ -112,6 +123,7 @@ class GrpoRank {
   }
 
   std::optional<TeacherText> read_teacher() const {
+    if (prompts_.source().largest_image > 0) sources_.check_all_see();
     if (!sources_.teacher) return std::nullopt;
     return TeacherText(encoder_, encoder_of(*sources_.teacher), prompts_[0],
                        options_.rollout.episodes.kind() != EpisodeKind::kAnswer);
@@ -168,7 +180,9 @@ class GrpoRank {
 
   // Real text, repeated if need be: on random tokens every probability would be near 0, right or wrong.
   Publisher::Probe probe() const {
-    const TokenIds text = prompts_[0].tokens;
+    TokenIds text = prompts_[0].tokens;
+    std::erase_if(text, is_mark);
+    if (text.empty()) text = {0};
     TokenIds tokens(kProbeTokens);
     for (size_t i = 0; i < tokens.size(); ++i) tokens[i] = text[i % text.size()];
     return {tokens, options_.async.tolerance(backend().dtype())};
@@ -193,7 +207,7 @@ class GrpoRank {
     if (config_.algorithm.needs_reference() && run.model().lora()) {
       reference.emplace(run.model());
     } else if (config_.algorithm.needs_reference()) {
-      reference.emplace(source_.spec(), source_.merged_weights(), mesh, offloads);
+      reference.emplace(source_.spec(), source_.merged_weights(), mesh, offloads, source_.image_stores());
     }
     std::optional<Teacher> teacher;
     if (auto& its = sources_.teacher; its && teacher_text_)
@@ -201,7 +215,11 @@ class GrpoRank {
                       offloads);
     std::optional<RewardModelSampler> judged;
     if (auto& its = sources_.reward_model) {
-      judged.emplace(sampler, RewardModel{{its->spec(), its->merged_weights(), mesh, offloads},
+      judged.emplace(sampler, RewardModel{{its->spec(),
+                                           its->merged_weights(),
+                                           mesh,
+                                           offloads,
+                                           {source_.image_stores().pixels, std::make_shared<FeatureCache>()}},
                                           encoder_of(*its),
                                           its->pretrained().padding_token(),
                                           options_.reward.model_weight(),
@@ -225,13 +243,13 @@ class GrpoRank {
   EpisodeSetup episodes_ = options_.rollout.episodes.setup(encoder_, options_.training.model.model,
                                                            options_.reward, job().leads(), host_.files);
   Rewards rewards_ = job().leads() ? build_rewards() : Rewards();
-  Records<Prompt> prompts_ = read(options_.rollout.prompt_data, RowUse::kTraining, job());
+  Records<Prompt> prompts_ = read(options_.rollout.prompt_data, RowUse::kTraining);
   std::optional<TeacherText> teacher_text_ = read_teacher();
   RlConfig config_ = loop_config();
   Evaluation evaluation_{
       options_.evaluation,
       config_.collection.rollout,
-      [this](const std::vector<std::string>& specs) { return read(specs, RowUse::kHeldOut, {}).all(); },
+      [this](const std::vector<std::string>& specs) { return read(specs, RowUse::kHeldOut).all(); },
       rewards_,
       options_.training.model.seed,
       job()};

@@ -38,17 +38,23 @@ Json ids_and_labels(const Example& example) {
   for (size_t i = 0; i < labels.size(); ++i) {
     if (example.is_target[i] == 0) labels[i] = kIgnoredLabel;
   }
-  return {{"input_ids", example.tokens}, {"labels", labels}};
+  return {{"input_ids", plain_ids(example.tokens, example.images)}, {"labels", labels}};
 }
 
 std::string shown(const Example& example, const std::string& title, const Encoder& encoder) {
   std::string text = formatted("--- {}: {} tokens, {} trained ⟦like this⟧\n", title, example.length(),
                                std::count(example.is_target.begin() + 1, example.is_target.end(), 1));
+  for (const Image& image : example.images) {
+    text += formatted("--- {}: {} tokens, at {} x {} pixels\n",
+                      image.path.empty() ? "an embedded image" : image.path, image.tokens(),
+                      image.columns * image.token_side, image.rows * image.token_side);
+  }
   for (auto begin = example.is_target.begin(); begin != example.is_target.end();) {
     const auto end = std::find(begin, example.is_target.end(), 1 - *begin);
     const auto ids = std::span(example.tokens).subspan(begin - example.is_target.begin(), end - begin);
     std::string piece = encoder.decode(ids, /*keep_special_tokens=*/true);
-    if (piece.empty()) piece = shape_text({ids.begin(), ids.end()});
+    if (const TokenIds plain = plain_ids(ids, example.images); piece.empty())
+      piece = shape_text({plain.begin(), plain.end()});
     text += *begin == 0 ? piece : "⟦" + piece + "⟧";
     begin = end;
   }

@@ -4,9 +4,12 @@
 
 namespace onefold {
 
-JobPlan OfflineJob::plan(int64_t longest_sample, int64_t samples) const {
-  return plan_job(with_saved_sizes(request, folder, rank.line()), rank.device(),
-                  {longest_sample, std::min(batch_size, samples)});
+JobPlan OfflineJob::plan(int64_t longest_sample, int64_t samples, int64_t largest_image) const {
+  rank.see_images(largest_image, source, host);
+  return plan_job(
+      with_saved_sizes(request.with_images(source.spec().vision, std::min(largest_image, longest_sample)),
+                       folder, rank.line()),
+      rank.device(), {longest_sample, std::min(batch_size, samples)});
 }
 
 void run_offline_job(const OfflineOptions& options, const CommandLine& line, const Json& chosen, Host& host,
@@ -23,7 +26,7 @@ void run_offline_job(const OfflineOptions& options, const CommandLine& line, con
   const Rank rank(ranks, source, line.with(options.chosen(request, source, batch_size)).with(chosen), host);
   folder.check_shared(rank.world());
   folder.open(rank.world());
-  train({request, batch_size, rank, folder, source});
+  train({request, batch_size, rank, folder, source, host});
 }
 
 }  // namespace onefold

@@ -8,13 +8,15 @@ namespace onefold {
 
 // A rank of `sft`, `dpo` or `rm`, with its run folder open and its data still to be read.
 struct OfflineJob {
-  JobPlan plan(int64_t longest_sample, int64_t samples) const;
+  // The model gets its tower if there is any image.
+  JobPlan plan(int64_t longest_sample, int64_t samples, int64_t largest_image) const;
 
   const JobRequest& request;
   int64_t batch_size;
   const Rank& rank;
   RunFolder& folder;
   ModelSource& source;
+  Host& host;
 };
 
 // Calls `train`, unless this process only launches the ranks. `chosen` has the values of the command's own

@@ -42,7 +42,7 @@ void train_on_pairs(const PairOptions& options, const OfflineJob& job, Host& hos
       [&](const std::vector<std::string>& specs, RowUse use) { return loader.pairs(specs, use, rules); });
 
   const int64_t pairs = data.training.size();
-  const JobPlan plan = job.plan(longest_pair(data, source.spec()), pairs);
+  const JobPlan plan = job.plan(longest_pair(data, source.spec()), pairs, data.largest_image());
   const std::string training_fingerprint = fingerprint(data.training);
   RunConfig config = options.run_config(plan.workload(), ceil_div(pairs, job.batch_size),
                                         training_fingerprint, data.validation.has_value());

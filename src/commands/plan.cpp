@@ -102,6 +102,7 @@ Json plan_json(const JobPlan& job) {
           {"dtype", dtype_name(plan.device().dtype)},
           {"roles", roles},
           {"longest_sample", workload.longest_sample},
+          {"largest_image", workload.largest_image},
           {"pass_tokens", workload.pass_tokens},
           {"recompute", workload.recomputes},
           {"memory",
@@ -153,6 +154,8 @@ std::string plan_text(const JobPlan& job) {
   };
   std::string text = formatted("model    {}\n", model_text(plan));
   if (workload.lora) text += formatted("lora     {}\n", coverage_text(workload.spec, *workload.lora));
+  if (workload.largest_image > 0)
+    text += formatted("images   of up to {} tokens, with the vision tower\n", workload.largest_image);
   text += formatted("devices  {} x {}, {}\n", job.request.ranks(), plan.device().kind,
                     dtype_name(plan.device().dtype));
   text += formatted("trainer  {}\n", layout_text(workload.spec, workload.layout));
@@ -238,13 +241,28 @@ void show_plan(const JobRequest& request, const Ranks& ranks, const DataFacts& d
   warn("{}", problem);
 }
 
+// In tokens, and the model then has its tower. 0 where no option speaks of images.
+int64_t assume_images(ModelSource& source, int64_t longest_text) {
+  const ImageOptions& options = source.options().images;
+  const ImageRules rules = source.image_rules();
+  if (!rules.obstacle.empty()) return 0;
+  if (!options.max_pixels && !options.min_pixels && !source.spec().vision) {
+    note("planning for text alone; for images, pass --max-pixels");
+    return 0;
+  }
+  source.see_images();
+  return std::min(rules.most_tokens(), longest_text);
+}
+
 template <typename Options>
 void plan_steps(const std::string& command, const Arguments& arguments, Host& host) {
   const auto [options, line] = parse<PlanOptions<Options>>({command, kPlanExample}, arguments, host.files);
   const OfflineOptions& job = options.job;
-  const ModelSource source(job.training.model, host.files, /*with_weights=*/false);
+  ModelSource source(job.training.model, host.files, /*with_weights=*/false);
   const Ranks ranks = Ranks::count(job.training.device, host.cluster);
-  const JobRequest request = job.training.request(line, source, ranks);
+  const int64_t largest_image = assume_images(source, job.data.max_length.value_or(kDefaultMaxLength));
+  const JobRequest request =
+      job.training.request(line, source, ranks).with_images(source.spec().vision, largest_image);
   const DataFacts data{(job.has_pairs ? 2 : 1) * job.data.max_length.value_or(kDefaultMaxLength),
                        job.samples_per_step(line, request.workload.layout)};
   const auto keeps_batch = [&job, &line = line, &data](const Layout& layout) {
@@ -275,12 +293,17 @@ void plan_rounds(const std::string& command, const Arguments& arguments, Host& h
   const auto [options, line] = parse<PlanOptions<Options>>({command, kPlanExample}, arguments, host.files);
   const GrpoOptions& job = options.job;
   job.check();
-  const RlSources sources = job.open_models(host.files, /*with_weights=*/false);
+  RlSources sources = job.open_models(host.files, /*with_weights=*/false);
   const ModelSource& source = sources.policy;
   const Ranks ranks = job.async.count_ranks(job.training.device, host.cluster);
   const int64_t prompt = std::min(job.rollout.max_prompt_length.value_or(kAssumedPromptTokens),
                                   job.rollout.longest_prompt(source.spec()));
-  const JobRequest request = job.request(line, sources, ranks);
+  const int64_t largest_image = assume_images(sources.policy, prompt);
+  if (largest_image > 0) {
+    sources.check_all_see();
+    sources.for_each_frozen([](ModelSource& frozen) { frozen.see_images(); });
+  }
+  const JobRequest request = sources.with_images(job.request(line, sources, ranks), largest_image);
   const DataFacts data = job.facts(source.spec(), prompt, prompt);
   const RoundShape round{
       .samples = job.samples_per_round(),

@@ -38,7 +38,7 @@ void score_rows(std::span<Example> examples, const Decoder& model, const MicroBa
   std::vector<Sample> samples;
   for (Example& example : examples) {
     std::ranges::fill(example.is_target, 1);
-    if (example.has_target()) samples.push_back({example.tokens, example.is_target});
+    if (example.has_target()) samples.push_back(sample_of(example));
   }
   const auto logprobs = samples.empty()
                             ? std::vector<float>()
@@ -49,7 +49,8 @@ void score_rows(std::span<Example> examples, const Decoder& model, const MicroBa
   auto next = logprobs.begin();
   for (const Example& example : examples) {
     const auto end = next + std::max<int64_t>(0, example.length() - 1);
-    output.write({{"input_ids", example.tokens}, {"logprobs", std::vector(std::exchange(next, end), end)}});
+    output.write({{"input_ids", plain_ids(example.tokens, example.images)},
+                  {"logprobs", std::vector(std::exchange(next, end), end)}});
   }
 }
 
@@ -79,8 +80,11 @@ void run_score(const Arguments& arguments, Host& host) {
     }
     longest = std::max(longest, example.length());
   });
-  const JobPlan plan = plan_job({workload, options.sizes}, rank.device(),
-                                {longest, std::clamp<int64_t>(std::ssize(examples), 1, kRowsAtOnce)});
+  const int64_t largest_image = examples.source().largest_image;
+  rank.see_images(largest_image, source, host);
+  const JobPlan plan =
+      plan_job(JobRequest{workload, options.sizes}.with_images(source.spec().vision, largest_image),
+               rank.device(), {longest, std::clamp<int64_t>(std::ssize(examples), 1, kRowsAtOnce)});
   report(plan.memory);
   const auto model = source.load(source.adapter_spec(), Trainable::kNothing, {world, workload.layout});
 

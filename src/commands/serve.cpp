@@ -43,6 +43,8 @@ struct ServeOptions {
         .at_least(1);
     add("shutdown-timeout", seconds_to_close, "Seconds that open requests get to finish after a signal")
         .within(0, 1e6);
+    add("language-model-only", served.model.images.is_off,
+        "Take no images, and leave the vision tower unloaded");
     served.declare(parser);
   }
 
@@ -79,7 +81,7 @@ struct ChatOptions {
     served.declare(parser);
   }
 
-  ServedModel served{.sizes = {.running_sequences = 1}};
+  ServedModel served{.model = {.images = {.is_off = true}}, .sizes = {.running_sequences = 1}};
   double temperature = 0.7;
   double top_p = 1;
   std::optional<int64_t> max_tokens;
@@ -110,11 +112,19 @@ SchedulerLimits plan_engines(const ServedModel& options, const Workload& workloa
 void serve_from(const ServedModel& options, const std::string& name, Json endpoint_options,
                 const CommandLine& line, Host& host) {
   ModelSource source(options.model, host.files);
+  const ImageRules images = source.image_rules();
+  if (images.obstacle.empty() && source.has_weights_of_a_tower()) source.see_images();
   const Ranks ranks = Ranks::count(options.device, host.cluster);
   const Workload::Sampling sampling =
       options.engines.sampling(source.spec(), ranks.layout_for(source.spec()));
   const Workload workload{
-      .spec = source.spec(), .lora = source.adapter_spec(), .layout = sampling.layout, .sampling = sampling};
+      .spec = source.spec(),
+      .lora = source.adapter_spec(),
+      .layout = sampling.layout,
+      .largest_image = images.obstacle.empty()
+                           ? std::min(images.most_tokens(), options.model.context.value_or(kUsualContext))
+                           : 0,
+      .sampling = sampling};
   if (hand_over_to_launcher(ranks, source.spec(), line, host.cluster)) return;
   const Rank rank(ranks, source, line, host);
   const World& world = rank.world();
@@ -138,7 +148,7 @@ void serve_from(const ServedModel& options, const std::string& name, Json endpoi
   std::optional<Service> service;
   if (endpoint) {
     service.emplace(Service::Config{name, sampling.layout.data(), limits.longest_sequence, limits.slots(),
-                                    options.model.seed},
+                                    options.model.seed, source.spec().vision.has_value()},
                     dialogue, *endpoint);
     endpoint->send(Json::array({{{"do", "open"}}}));
   }

@@ -8,7 +8,7 @@ namespace {
 void train_on_examples(const SftOptions& options, const OfflineJob& job, Host& host) {
   const TrainingOptions& training = options.training;
   const SftData data = load_sft_data(options.data, training.text, job.source, job.rank.world(), host.files);
-  const JobPlan plan = job.plan(data.longest_sample, data.samples());
+  const JobPlan plan = job.plan(data.longest_sample, data.samples(), data.largest_image());
   RunConfig config = options.run_config(plan.workload(), ceil_div(data.samples(), job.batch_size),
                                         formatted("{}/{}", fingerprint(data.training), data.samples()),
                                         data.validation.has_value());

@@ -48,13 +48,12 @@ void count_skipped(std::vector<SkippedRows>& skipped, const std::string& problem
 
 }  // namespace
 
-RowCount for_each_row(const Rows& rows, BadRows policy,
-                      const std::function<void(const Json&, int64_t)>& use) {
+RowCount for_each_row(const Rows& rows, BadRows policy, const std::function<void(const Row&, int64_t)>& use) {
   RowCount count;
   bool any_is_good = false;
   std::vector<SkippedRows> skipped;
   rows.each([&](const Row& row) {
-    const auto [problem, has_remedy] = problem_of(row, [&] { use(row.value, count.rows); });
+    const auto [problem, has_remedy] = problem_of(row, [&] { use(row, count.rows); });
     ++count.rows;
     if (problem.empty()) {
       any_is_good = true;

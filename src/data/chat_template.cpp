@@ -79,10 +79,10 @@ ChatTemplate::ChatTemplate(const Tokenizer& tokenizer, Json variables, const Tok
 }
 
 std::string ChatTemplate::render_text(const Json& messages, const Json& row_variables,
-                                      bool add_generation_prompt) const {
+                                      bool add_generation_prompt, int64_t images) const {
   Json variables = variables_;
   variables.update(row_variables);
-  variables["messages"] = messages;
+  variables["messages"] = with_image_parts(messages, images);
   variables["add_generation_prompt"] = add_generation_prompt;
   try {
     return tokenizer_.render(variables);
@@ -151,8 +151,8 @@ std::set<TokenId> ChatTemplate::turn_end_tokens() const {
 
 // Mistral's templates print the system message only into a prompt, and DeepSeek's never print reasoning.
 std::string ChatTemplate::render_whole(const Json& messages, const Json& row_variables,
-                                       const Markers& markers) const {
-  std::string whole = render_text(messages, row_variables, false);
+                                       const Markers& markers, int64_t images) const {
+  std::string whole = render_text(messages, row_variables, false, images);
   if (messages.size() < 2 || messages.back()["role"] != "assistant") return whole;
   const Json& last = messages.back();
   const bool calls_tools = !member(last, "tool_calls").empty();
@@ -161,7 +161,7 @@ std::string ChatTemplate::render_whole(const Json& messages, const Json& row_var
   const size_t header = whole.rfind(markers.header);
   if (header == kNowhere) return whole;
   const auto prompt = [&] {
-    return render_text(Json(messages.begin(), messages.end() - 1), row_variables, true);
+    return render_text(Json(messages.begin(), messages.end() - 1), row_variables, true, images);
   };
 
   if (!calls_tools && !holds(whole.substr(header), reasoning_of(last))) {
@@ -174,7 +174,7 @@ std::string ChatTemplate::render_whole(const Json& messages, const Json& row_var
   return holds(asked, system) ? asked.substr(0, asked.rfind(markers.header)) + whole.substr(header) : whole;
 }
 
-RenderedChat ChatTemplate::render(const Conversation& conversation) const {
+RenderedChat ChatTemplate::render(const Conversation& conversation, bool as_prompted) const {
   const Json& row_variables = conversation.template_variables;
   const bool has_own_settings = row_variables.size() > row_variables.count("tools");
   const Markers markers = has_own_settings ? learn_markers(row_variables) : markers_;
@@ -190,7 +190,9 @@ RenderedChat ChatTemplate::render(const Conversation& conversation) const {
   Json inputs{conversation.messages, row_variables};
   break_markers(inputs, ends);
   break_markers(inputs, {markers.header});
-  const std::string marked = render_whole(inputs[0], inputs[1], markers);
+  const std::string marked =
+      as_prompted ? render_whole(inputs[0], inputs[1], markers, std::ssize(conversation.images))
+                  : render_text(inputs[0], inputs[1], false);
 
   RenderedChat chat;
   std::string_view rest = marked;
@@ -220,7 +222,8 @@ RenderedChat ChatTemplate::render(const Conversation& conversation) const {
 }
 
 std::string ChatTemplate::render_prompt(const Conversation& conversation) const {
-  return render_text(conversation.messages, conversation.template_variables, true);
+  return render_text(conversation.messages, conversation.template_variables, true,
+                     std::ssize(conversation.images));
 }
 
 }  // namespace onefold

@@ -25,9 +25,12 @@ class ChatTemplate {
   // `end_tokens` may close a turn as well as the template's usual marker.
   ChatTemplate(const Tokenizer& tokenizer, Json variables, const TokenIds& end_tokens);
 
-  RenderedChat render(const Conversation& conversation) const;
+  // `as_prompted` mends a last turn that the template prints otherwise than the model would meet it.
+  RenderedChat render(const Conversation& conversation, bool as_prompted = true) const;
   std::string render_prompt(const Conversation& conversation) const;
-  std::string render_text(const Json& messages, const Json& row_variables, bool add_generation_prompt) const;
+  // The first tags of the messages are those of so many `images`.
+  std::string render_text(const Json& messages, const Json& row_variables, bool add_generation_prompt,
+                          int64_t images = 0) const;
 
   std::optional<TokenId> turn_end_token() const { return turn_end_token_; }
   // Every token with which the template ends the model's turn.
@@ -50,7 +53,8 @@ class ChatTemplate {
   // The special token that directly follows the assistant's turn, the second of these; or nothing.
   std::string role_after(const Json& messages, const Json& row_variables) const;
   // The text of the messages, with the last turn as a model would be asked for it, and would say it.
-  std::string render_whole(const Json& messages, const Json& row_variables, const Markers& markers) const;
+  std::string render_whole(const Json& messages, const Json& row_variables, const Markers& markers,
+                           int64_t images) const;
 
   const Tokenizer& tokenizer_;
   Json variables_;

@@ -76,6 +76,7 @@ void Conversation::add(const Json& value, const std::string& key, const std::str
   for (size_t i = 0; i < value.size(); ++i) {
     const std::string where = formatted("{}[{}]", key, i);
     Message message = Message::read(value[i], where);
+    std::ranges::move(message.image_parts, std::back_inserter(image_parts));
     // A system turn among the messages wins over the row's "system".
     if (message.value["role"] == "system" && size() == 1 && i == 0 && messages[0]["role"] == "system")
       keep_first(0);
@@ -120,6 +121,38 @@ void Conversation::add_default_system(const std::string& text) {
 void Conversation::keep_first(size_t turns) {
   messages.get_ref<Json::array_t&>().resize(turns);
   trained.resize(turns);
+  if (!images.empty()) images.resize(std::min(std::ssize(images), count_image_tags(messages)));
+}
+
+int64_t count_image_tags(const Json& messages) {
+  int64_t tags = 0;
+  for (const Json& message : messages) {
+    if (message["role"] == "assistant") continue;
+    const auto& text = message["content"].get_ref<const std::string&>();
+    for (size_t at = text.find(kImageTag); at != kNowhere; at = text.find(kImageTag, at + 1)) ++tags;
+  }
+  return tags;
+}
+
+Json with_image_parts(Json messages, int64_t images) {
+  for (Json& message : messages) {
+    if (images == 0 || message["role"] == "assistant") continue;
+    std::string_view rest = message["content"].get_ref<const std::string&>();
+    Json parts = Json::array();
+    const auto add_text = [&](std::string_view text) {
+      if (!text.empty()) parts.push_back({{"type", "text"}, {"text", text}});
+    };
+    for (size_t at = rest.find(kImageTag); at != kNowhere && images > 0;
+         at = rest.find(kImageTag), --images) {
+      add_text(rest.substr(0, at));
+      parts.push_back({{"type", "image"}});
+      rest.remove_prefix(at + kImageTag.size());
+    }
+    if (parts.empty()) continue;
+    add_text(rest);
+    message["content"] = std::move(parts);
+  }
+  return messages;
 }
 
 std::optional<Conversation> conversation_of(Fields& row) {

@@ -12,8 +12,11 @@ struct Conversation {
   // Starts with the row's "system" and "history", and takes its "tools" and "chat_template_kwargs".
   explicit Conversation(Fields& row);
   // Of messages that are already in that form. None is trained.
-  Conversation(Json given, Json variables)
-      : messages(std::move(given)), trained(size(), false), template_variables(std::move(variables)) {}
+  Conversation(Json given, Json variables, Images shown = {})
+      : messages(std::move(given)),
+        trained(size(), false),
+        template_variables(std::move(variables)),
+        images(std::move(shown)) {}
 
   // Adds a row's `key`: text as one turn of `role`, or a list of messages.
   void add(const Json& value, const std::string& key, const std::string& role);
@@ -29,7 +32,14 @@ struct Conversation {
   Json messages = Json::array();
   std::vector<bool> trained;  // a flag per message
   Json template_variables = Json::object();
+  std::vector<ImageSource> image_parts;
+  Images images;  // for its first tags; any other tag is text
 };
+
+// Those of all turns but the assistant's.
+int64_t count_image_tags(const Json& messages);
+// With a typed part for each of its first `images` tags, which is how templates are told of an image.
+Json with_image_parts(Json messages, int64_t images);
 
 // None if the row is in no chat format.
 std::optional<Conversation> conversation_of(Fields& row);

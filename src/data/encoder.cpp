@@ -39,7 +39,8 @@ void check_calls_are_printed(const Json& message, std::string_view printed) {
 
 [[noreturn]] void needs_chat_template() {
   refuse(
-      "without a chat template a row can hold only a prompt and its answer; use a model that has a template, "
+      "without a chat template a row can hold only a prompt and its answer, as text; use a model that has a "
+      "template, "
       "and leave --apply-chat-template on");
 }
 
@@ -131,7 +132,7 @@ Example Encoder::with_end_token(Example example) const {
 Example Encoder::conversation(Conversation conversation) const {
   if (!chat_) return plain_exchange(conversation);
   conversation.add_default_system(config_.system);
-  const RenderedChat chat = chat_->render(conversation);
+  const RenderedChat chat = chat_->render(conversation, config_.trains_as_prompted);
 
   std::vector<TextSpan> trained_spans;
   bool lost_reasoning = false;
@@ -149,11 +150,43 @@ Example Encoder::conversation(Conversation conversation) const {
   // The template prints any start token itself.
   Example example = mark_targets(encode(chat.text, /*add_special_tokens=*/false), chat.text, trained_spans);
   example.lost_reasoning = lost_reasoning;
+  return with_images(std::move(example), conversation.images);
+}
+
+Example Encoder::with_images(Example example, const Images& images, bool are_ready) const {
+  if (images.empty()) return example;
+  const TokenId placeholder = config_.images.rules().placeholder;
+  TokenIds& tokens = example.tokens;
+  example.is_target.resize(tokens.size());
+  if (const int64_t printed = std::ranges::count(tokens, placeholder);
+      !are_ready && printed != std::ssize(images)) {
+    reject_row("with the chat template, the text has {} (id {}) for {}", counted(printed, "image token"),
+               placeholder, counted(std::ssize(images), "image"));
+  }
+  int64_t at = 0;
+  for (const Image& image : images) {
+    const auto first = std::find(tokens.begin() + at, tokens.end(), placeholder);
+    const int64_t run =
+        std::find_if(first, tokens.end(), [&](TokenId id) { return id != placeholder; }) - first;
+    const int64_t given = are_ready ? run : 1;
+    if (given != 1 && given != image.tokens())
+      reject_row("the ids have {} (id {}) for an image of {}", counted(given, "image token"), placeholder,
+                 image.tokens());
+    at = first - tokens.begin();
+    tokens.insert(first, image.tokens() - given, placeholder);
+    example.is_target.insert(example.is_target.begin() + at, image.tokens() - given, 0);
+    example.images.emplace_back(image).first_token = at;
+    for (int64_t token = 0; token < image.tokens(); ++token, ++at) {
+      tokens[at] = image.mark(token);
+      example.is_target[at] = 0;
+    }
+  }
   return example;
 }
 
 Example Encoder::plain_exchange(const Conversation& conversation) const {
-  if (conversation.size() != 2 || !conversation.trained[1]) needs_chat_template();
+  if (conversation.size() != 2 || !conversation.trained[1] || !conversation.images.empty())
+    needs_chat_template();
   if (conversation.messages[1].contains("tool_calls")) needs_chat_template();
   return exchange(conversation.messages[0]["content"], conversation.messages[1]["content"]);
 }
@@ -163,15 +196,17 @@ Example Encoder::exchange(const std::string& prompt, const std::string& answer) 
   return with_end_token(mark_targets(encode_plain(whole), whole, {{prompt.size(), whole.size()}}));
 }
 
-TokenIds Encoder::transcript(Conversation conversation) const {
+Example Encoder::transcript(Conversation conversation) const {
   if (!chat_) {
     conversation.trained.back() = true;
-    return plain_exchange(conversation).tokens;
+    return plain_exchange(conversation);
   }
   conversation.add_default_system(config_.system);
   break_markers(conversation.messages, names_in(tokenizer().special_tokens()));
-  return rendered(chat_->render_text(conversation.messages, conversation.template_variables,
-                                     /*add_generation_prompt=*/false));
+  return with_images(
+      {rendered(chat_->render_text(conversation.messages, conversation.template_variables,
+                                   /*add_generation_prompt=*/false, std::ssize(conversation.images)))},
+      conversation.images);
 }
 
 Example Encoder::text(const std::string& text) const {
@@ -183,11 +218,13 @@ Example Encoder::text(const std::string& text) const {
 
 TokenIds Encoder::prompt(Conversation conversation) const {
   if (!chat_) {
-    if (conversation.size() != 1) needs_chat_template();
+    if (conversation.size() != 1 || !conversation.images.empty()) needs_chat_template();
     return encode_plain(conversation.messages[0]["content"]).ids;
   }
   conversation.add_default_system(config_.system);
-  return encode(chat_->render_prompt(conversation), /*add_special_tokens=*/false).ids;
+  return with_images({encode(chat_->render_prompt(conversation), /*add_special_tokens=*/false).ids},
+                     conversation.images)
+      .tokens;
 }
 
 TokenIds Encoder::ready_ids(const Json& ids, const std::string& key) const {
@@ -202,13 +239,27 @@ TokenIds Encoder::ready_ids(const Json& ids, const std::string& key) const {
 }
 
 std::string Encoder::decode(std::span<const TokenId> ids, bool keep_special_tokens) const {
-  return tokenizer_ ? tokenizer_->decode(ids, keep_special_tokens) : "";
+  TokenIds shown;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (!is_mark(ids[i])) {
+      shown.push_back(ids[i]);
+    } else if (i == 0 || !is_mark(ids[i - 1])) {
+      shown.push_back(config_.images.rules().placeholder);
+    }
+  }
+  return tokenizer_ ? tokenizer_->decode(shown, keep_special_tokens) : "";
 }
 
 Json Encoder::identity() const {
-  return {config_.vocabulary,          config_.end_tokens, config_.apply_chat_template,
-          config_.template_variables,  config_.system,     tokenizer_ ? tokenizer_->fingerprint() : "",
-          or_null(config_.most_tokens)};
+  const ImageRules& rules = config_.images.rules();
+  // An image's path may be relative to the working folder.
+  const Json of_images{
+      rules.token_side,  rules.min_pixels,
+      rules.max_pixels,  rules.placeholder,
+      rules.allows_urls, rules.obstacle.empty() ? fs::current_path().string() : rules.obstacle};
+  return {config_.vocabulary,           config_.end_tokens, config_.apply_chat_template,
+          config_.template_variables,   config_.system,     tokenizer_ ? tokenizer_->fingerprint() : "",
+          or_null(config_.most_tokens), of_images,          config_.trains_as_prompted};
 }
 
 std::optional<TokenId> Encoder::usual_end_token() const {

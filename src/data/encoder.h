@@ -24,7 +24,8 @@ struct Example {
     return tokens.size() > 1 && std::find(is_target.begin() + 1, is_target.end(), 1) != is_target.end();
   }
   static auto fields(auto& self) {
-    return std::tie(self.tokens, self.is_target, self.lost_reasoning, self.row, self.untokenised_length);
+    return std::tie(self.tokens, self.is_target, self.lost_reasoning, self.row, self.untokenised_length,
+                    self.images);
   }
 
   TokenIds tokens;
@@ -32,6 +33,7 @@ struct Example {
   bool lost_reasoning = false;  // the template left out a trained turn's reasoning
   int64_t row = 0;
   int64_t untokenised_length = 0;  // the least that it has, where it was too long to be tokenised
+  Images images;
 };
 
 struct EncoderConfig {
@@ -42,6 +44,8 @@ struct EncoderConfig {
   std::string system;
   std::optional<int64_t> most_tokens;  // a longer text may throw TextTooLong
   bool checks_tool_calls = true;
+  ImageReader images{{.obstacle = "the model reads only text"}, {}};
+  bool trains_as_prompted = true;
 };
 
 // Text to tokens and back, the same way for training and for sampling.
@@ -55,14 +59,19 @@ class Encoder {
   // With no template.
   Example exchange(const std::string& prompt, const std::string& answer) const;
   // All of a conversation, for a model that judges it. A special token that a message spells stays text.
-  TokenIds transcript(Conversation conversation) const;
+  Example transcript(Conversation conversation) const;
+  // With the marks of its images.
   TokenIds prompt(Conversation conversation) const;
   // With no template, and with the tokenizer's start token.
   Encoding encode_plain(const std::string& text) const;
   // What a template has printed, from messages that may have been through break_markers().
   TokenIds rendered(const std::string& text) const;
   TokenIds ready_ids(const Json& ids, const std::string& key) const;
+  // Each image's marks take the place of the one token that a template has printed for it. Ready ids may have
+  // one for each mark already, and further ones that a model has sampled.
+  Example with_images(Example example, const Images& images, bool are_ready = false) const;
 
+  // An image shows as one placeholder.
   std::string decode(std::span<const TokenId> ids, bool keep_special_tokens) const;
   // Every token that ends an answer: the configs', the tokenizer's and the chat template's.
   std::set<TokenId> stop_tokens() const;
@@ -75,6 +84,7 @@ class Encoder {
   const Tokenizer& tokenizer() const;
   // Null if none is in use.
   const ChatTemplate* chat_template() const { return chat_ ? &*chat_ : nullptr; }
+  const ImageReader& images() const { return config_.images; }
   const std::string& default_system() const { return config_.system; }
 
  private:

@@ -6,6 +6,7 @@
 #include "data/masks.h"
 #include "data/ready_rows.h"
 #include "data/row_checks.h"
+#include "data/row_images.h"
 
 namespace onefold {
 namespace {
@@ -33,16 +34,18 @@ std::vector<Example> one_example_per_turn(const Conversation& conversation, cons
 std::vector<Example> encode_row(Fields& row, const Encoder& encoder, bool split_turns) {
   if (row.has("input_ids")) {
     refuse_preferences(row, nullptr);
-    return {ready_example(row, encoder)};
+    return {encoder.with_images(ready_example(row, encoder), listed_images(row, encoder.images()),
+                                /*are_ready=*/true)};
   }
   // A pair's answers are under keys of its own, so it would be refused for the lack of one.
   const bool is_bare_pair =
       row.has("chosen") && std::ranges::none_of(std::array{"messages", "conversations", "completion",
                                                            "output", "response", "answer"},
                                                 [&](const char* key) { return row.has(key); });
-  const auto conversation = is_bare_pair ? std::nullopt : conversation_of(row);
+  auto conversation = is_bare_pair ? std::nullopt : conversation_of(row);
   refuse_preferences(row, conversation ? &*conversation : nullptr);
   if (conversation) {
+    add_images(row, encoder.images(), *conversation);
     std::vector<Example> turns =
         split_turns ? one_example_per_turn(*conversation, encoder) : std::vector<Example>();
     return turns.empty() ? std::vector{unless_too_long([&] { return encoder.conversation(*conversation); })}
@@ -86,6 +89,7 @@ bool is_row_trained(Fields& row) {
 std::vector<Example> examples_of(Fields& row, const Encoder& encoder, bool split_turns) {
   refuse_media(row.row(), "the row");
   std::vector<Example> examples = encode_row(row, encoder, split_turns);
+  refuse_unread_images(row);
   if (is_row_trained(row)) return examples;
   for (Example& example : examples) std::ranges::fill(example.is_target, 0);
   return examples;

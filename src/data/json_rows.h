@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "base/files.h"
 #include "base/json.h"
 
 namespace onefold {
@@ -12,6 +13,7 @@ struct Row {
   Json value;
   std::string location;  // "train.jsonl line 212"
   std::string problem;   // why it could not be parsed, if so
+  fs::path folder;       // of its file
 };
 
 // Returns whether more rows are wanted.

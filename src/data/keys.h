@@ -3,6 +3,7 @@
 #include <array>
 #include <span>
 
+#include "base/files.h"
 #include "base/json.h"
 
 namespace onefold {
@@ -15,27 +16,13 @@ inline constexpr std::array kLabelKeys{
     "label",   "reward_model.ground_truth", "ground_truth", "answer", "solution", "completion", "output",
     "response"};
 // In a table their cells may hold a list or an object, written as text.
-inline constexpr std::array kNestedKeys{"messages",
-                                        "conversations",
-                                        "history",
-                                        "tools",
-                                        "chat_template_kwargs",
-                                        "input_ids",
-                                        "labels",
-                                        "prompt_ids",
-                                        "response_ids",
-                                        "reward_model",
-                                        "extra_info",
-                                        "metadata",
-                                        "attention_mask",
-                                        "completion_mask",
-                                        "assistant_masks",
-                                        "loss_mask",
-                                        "position_ids",
-                                        "chosen_messages",
-                                        "rejected_messages",
-                                        "chosen_ids",
-                                        "rejected_ids"};
+inline constexpr std::array kNestedKeys{
+    "messages",   "conversations",        "history",         "images",
+    "tools",      "chat_template_kwargs", "input_ids",       "labels",
+    "prompt_ids", "response_ids",         "reward_model",    "extra_info",
+    "metadata",   "attention_mask",       "completion_mask", "assistant_masks",
+    "loss_mask",  "position_ids",         "chosen_messages", "rejected_messages",
+    "chosen_ids", "rejected_ids"};
 
 // Whatever the letter case, spaces, hyphens and underscores.
 bool is_same_key(std::string_view left, std::string_view right);
@@ -61,8 +48,10 @@ bool is_blank(const Json& value);
 // A row, and which of its keys have been read.
 class Fields {
  public:
-  explicit Fields(const Json& row) : row_(row) {}
+  explicit Fields(const Json& row, fs::path folder = {}) : row_(row), folder_(std::move(folder)) {}
 
+  // That of its file.
+  const fs::path& folder() const { return folder_; }
   const Json& row() const { return row_; }
   bool has(const std::string& path) const { return !field_at(row_, path).is_null(); }
   const Json& read(const std::string& path);
@@ -71,6 +60,7 @@ class Fields {
 
  private:
   const Json& row_;
+  fs::path folder_;
   std::vector<std::string> read_;
 };
 

@@ -73,7 +73,16 @@ struct Content {
   std::string text;
   std::string reasoning;
   Json calls = Json::array();
+  std::vector<ImageSource> images;
 };
+
+// TRL's and LLaMA-Factory's parts often have only a type, or other keys that are empty.
+Json source_in(const Json& part) {
+  for (const char* key : {"image", "image_url", "url", "path", "bytes", "base64"}) {
+    if (!is_blank(field(part, key))) return part;
+  }
+  return field(part, "value");
+}
 
 void add_part(const Json& part, const std::string& where, Content& content) {
   if (part.is_string()) {
@@ -90,12 +99,16 @@ void add_part(const Json& part, const std::string& where, Content& content) {
   }
   if (type == "tool_call" && !value.is_null()) {
     for (const Json& call : tool_calls_of(unwrapped(value, where), where)) content.calls.push_back(call);
+  } else if (type == "image" || type == "image_url" || type == "input_image") {
+    content.text += kImageTag;
+    content.images.push_back({source_in(part), where});
   } else if ((type == "reasoning" || type == "thinking") && thought.is_string()) {
     content.reasoning += thought.get<std::string>();
   } else if (value.is_string() && (type == "null" || type.ends_with("text"))) {
     content.text += value.get<std::string>();
   } else {
-    reject_row("{} has a part of type {}, and only text can be trained", where, to_text(field(part, "type")));
+    reject_row("{} has a part of type {}, and only text and images are read", where,
+               to_text(field(part, "type")));
   }
 }
 
@@ -128,7 +141,7 @@ bool is_trained_turn(const Json& given, bool is_assistant, const std::string& wh
 
 Message Message::read(const Json& original, const std::string& where) {
   if (!original.is_object()) reject_row(R"({} is not an object with "role" and "content")", where);
-  refuse_media(original, where);
+  refuse_media(original, where, /*is_row=*/false);
   const Json given = with_usual_keys(original);
   const std::string role = role_of(given, where);
   const bool is_call = role == kCallRole;
@@ -148,12 +161,15 @@ Message Message::read(const Json& original, const std::string& where) {
   }
   if (!is_assistant && (!content.calls.empty() || !content.reasoning.empty()))
     reject_row("{} has reasoning or a tool call, but is no assistant's turn", where);
+  if (is_assistant && !content.images.empty())
+    reject_row("{} has an image, but is an assistant's turn", where);
 
   Json message{{"role", is_assistant ? "assistant" : role}, {"content", content.text}};
   if (!content.calls.empty()) message["tool_calls"] = content.calls;
   if (!content.reasoning.empty()) message["reasoning_content"] = content.reasoning;
   add_other_keys(given, message);
-  return {std::move(message), is_trained_turn(given, is_assistant, where), is_call};
+  return {std::move(message), is_trained_turn(given, is_assistant, where), is_call,
+          std::move(content.images)};
 }
 
 bool is_list_of_parts(const Json& value) {
@@ -166,8 +182,8 @@ bool is_list_of_parts(const Json& value) {
 std::string text_of(const Json& value, const std::string& where) {
   if (value.is_null()) reject_row("the row has no {}", where);
   Content content = content_of(value, where);
-  if (!content.reasoning.empty() || !content.calls.empty())
-    refuse("{} has reasoning or a tool call; make it a list of messages", where);
+  if (!content.reasoning.empty() || !content.calls.empty() || !content.images.empty())
+    refuse("{} has reasoning, a tool call or an image; make it a list of messages", where);
   return std::move(content.text);
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/json.h"
+#include "data/image_reader.h"
 
 namespace onefold {
 
@@ -12,6 +12,7 @@ struct Message {
   Json value;  // in the one form that chat templates read
   bool is_trained = false;
   bool is_lone_call = false;  // its role was that of a tool call, which belongs to the turn before it
+  std::vector<ImageSource> image_parts;  // each has left a tag in the text
 };
 
 bool is_list_of_parts(const Json& value);

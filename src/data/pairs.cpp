@@ -6,6 +6,7 @@
 #include "base/hash.h"
 #include "data/examples.h"
 #include "data/row_checks.h"
+#include "data/row_images.h"
 
 namespace onefold {
 namespace {
@@ -116,7 +117,7 @@ Example side_of_ids(Fields& row, const std::string& key, const Encoder& encoder,
   if (answer.empty()) reject_empty_answer(key == "chosen_ids");
   side.tokens.insert(side.tokens.end(), answer.begin(), answer.end());
   side.is_target.resize(side.tokens.size(), 1);
-  return side;
+  return encoder.with_images(std::move(side), listed_images(row, encoder.images()), /*are_ready=*/true);
 }
 
 Pair encode_pair(Fields& row, const Encoder& encoder, bool scores_whole) {
@@ -138,8 +139,9 @@ Pair encode_pair(Fields& row, const Encoder& encoder, bool scores_whole) {
 
   Conversation chosen = side_of(row, chosen_key, context);
   Conversation rejected = side_of(row, rejected_key, context);
+  for (Conversation* side : {&chosen, &rejected}) add_images(row, encoder.images(), *side);
   leave_answers(chosen, rejected, !scores_whole);
-  if (scores_whole) return {{encoder.transcript(chosen)}, {encoder.transcript(rejected)}};
+  if (scores_whole) return {encoder.transcript(chosen), encoder.transcript(rejected)};
   return {answer_of(chosen, encoder), answer_of(rejected, encoder)};
 }
 
@@ -152,12 +154,13 @@ double margin_of(Fields& row) {
 
 }  // namespace
 
-Example scored_at_end(TokenIds tokens, std::optional<TokenId> padding) {
+Example scored_at_end(Example example, std::optional<TokenId> padding) {
+  TokenIds& tokens = example.tokens;
   while (tokens.size() > 1 && tokens.back() == padding) tokens.pop_back();
   tokens.push_back(0);
-  std::vector<uint8_t> is_target(tokens.size(), 0);
-  is_target.back() = 1;
-  return {std::move(tokens), std::move(is_target)};
+  example.is_target.assign(tokens.size(), 0);
+  example.is_target.back() = 1;
+  return example;
 }
 
 bool is_pair(const Json& row) {
@@ -174,9 +177,9 @@ Pair pair_of(Fields& row, const Encoder& encoder, const PairRules& rules) {
   } catch (const TextTooLong& text) {
     return {{.untokenised_length = text.least_tokens}};
   }
+  refuse_unread_images(row);
   if (rules.scores_whole) {
-    pair = {scored_at_end(pair.chosen.tokens, rules.padding),
-            scored_at_end(pair.rejected.tokens, rules.padding), margin};
+    pair = {scored_at_end(pair.chosen, rules.padding), scored_at_end(pair.rejected, rules.padding), margin};
   }
   if (pair.chosen.tokens == pair.rejected.tokens) reject_equal_answers();
   if (!pair.chosen.has_target() || !pair.rejected.has_target())

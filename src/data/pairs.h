@@ -22,8 +22,8 @@ struct PairRules {
   std::optional<TokenId> padding;
 };
 
-// `tokens` as such a side.
-Example scored_at_end(TokenIds tokens, std::optional<TokenId> padding);
+// As such a side.
+Example scored_at_end(Example example, std::optional<TokenId> padding);
 
 bool is_pair(const Json& row);
 // A row in TRL's, ms-swift's or LLaMA-Factory's format.

@@ -5,14 +5,16 @@
 #include "base/log.h"
 #include "data/ready_rows.h"
 #include "data/row_checks.h"
+#include "data/row_images.h"
 
 namespace onefold {
 namespace {
 
-Prompt prompt_of_ids(const TokenIds& ids, Json label, const Encoder& encoder, const PromptRules& rules) {
-  Prompt prompt{.tokens = ids,
-                .content = encoder.decode(ids, /*keep_special_tokens=*/false),
-                .label = std::move(label)};
+Prompt prompt_of_ids(const Example& ids, Json label, const Encoder& encoder, const PromptRules& rules) {
+  Prompt prompt{.tokens = ids.tokens,
+                .content = encoder.decode(ids.tokens, /*keep_special_tokens=*/false),
+                .label = std::move(label),
+                .images = ids.images};
   if (rules.opens_episodes || rules.keeps_messages)
     prompt.messages = Json::array({{{"role", "user"}, {"content", prompt.content}}});
   if (rules.opens_episodes) prompt.template_variables = Json::object();
@@ -26,9 +28,11 @@ Prompt encode_prompt(Fields& row, Json label, const Encoder& encoder, const Prom
     refuse(R"(the row has no "{}", only {}; name the prompt's key with --input-key)",
            key.empty() ? "prompt" : key, key_list(row.row()));
   }
-  if (input.is_array() && !input.empty() && input[0].is_number())
-    return prompt_of_ids(unpadded_range(row, key).of(encoder.ready_ids(input, key)), std::move(label),
-                         encoder, rules);
+  if (input.is_array() && !input.empty() && input[0].is_number()) {
+    const TokenIds ids = unpadded_range(row, key).of(encoder.ready_ids(input, key));
+    return prompt_of_ids(encoder.with_images({ids}, listed_images(row, encoder.images()), /*are_ready=*/true),
+                         std::move(label), encoder, rules);
+  }
 
   Prompt prompt{.label = std::move(label)};
   Conversation conversation(row);
@@ -40,6 +44,7 @@ Prompt encode_prompt(Fields& row, Json label, const Encoder& encoder, const Prom
     // A key that the user has named holds the whole prompt.
     conversation.add(input, key, "user");
   }
+  add_images(row, encoder.images(), conversation);
   // A row that was written for SFT ends with its answer.
   if (const size_t last = conversation.size() - 1; last > 0 && conversation.is_assistant(last)) {
     if (prompt.label.is_null() && rules.label_key.empty())
@@ -53,7 +58,8 @@ Prompt encode_prompt(Fields& row, Json label, const Encoder& encoder, const Prom
     prompt.messages = conversation.messages;
     prompt.template_variables = conversation.template_variables;
   }
-  prompt.tokens = encoder.prompt(std::move(conversation));
+  prompt.tokens = encoder.prompt(conversation);
+  prompt.images = images_in(prompt.tokens, conversation.images);
   return prompt;
 }
 
@@ -87,7 +93,7 @@ Prompt prompt_of(const Json& row, Fields& text, int64_t index, const Encoder& en
            rules.label_key.empty() ? "label" : rules.label_key, key_list(row));
   }
   prompt.index = index;
-  prompt.row = row;
+  prompt.row = prompt.images.empty() ? row : without_embedded_images(row);
   return prompt;
 }
 
@@ -117,6 +123,14 @@ std::string columns_fingerprint(const Records<Prompt>& prompts) {
   Checksum checksum;
   prompts.each([&](const Prompt& prompt) { checksum.add(to_text(prompt.row)); });
   return checksum.hex();
+}
+
+int64_t largest_image_of(const std::vector<Prompt>& prompts) {
+  int64_t largest = 0;
+  for (const Prompt& prompt : prompts) {
+    for (const Image& image : prompt.images) largest = std::max(largest, image.tokens());
+  }
+  return largest;
 }
 
 int64_t longest_of(const std::vector<Prompt>& prompts) {

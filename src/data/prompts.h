@@ -8,7 +8,7 @@ namespace onefold {
 struct Prompt {
   static auto fields(auto& self) {
     return std::tie(self.index, self.tokens, self.content, self.label, self.row, self.messages,
-                    self.template_variables);
+                    self.template_variables, self.images);
   }
 
   int64_t index = 0;  // its row in the data
@@ -19,6 +19,7 @@ struct Prompt {
   // If they are kept: what the template was given. Ready ids have no variables, but in episodes.
   Json messages;
   Json template_variables;
+  Images images;
 };
 
 struct PromptRules {
@@ -50,5 +51,7 @@ std::string fingerprint(const Records<Prompt>& prompts);
 std::string columns_fingerprint(const Records<Prompt>& prompts);
 
 int64_t longest_of(const std::vector<Prompt>& prompts);
+// In tokens; 0 if none has one.
+int64_t largest_image_of(const std::vector<Prompt>& prompts);
 
 }  // namespace onefold

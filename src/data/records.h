@@ -36,7 +36,9 @@ class Records {
   }
 
  private:
-  T at_offset(int64_t offset) const { return from_wire<T>(file_->record_at(offset)); }
+  T at_offset(int64_t offset) const {
+    return WireReader(file_->record_at(offset), file_, offset + int64_t{sizeof(int64_t)}).read<T>();
+  }
 
   std::shared_ptr<const RecordFile> file_;
   std::vector<int64_t> offsets_;

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "data/masks.h"
+#include "data/row_images.h"
 
 namespace onefold {
 namespace {
@@ -19,17 +20,19 @@ bool is_media_key(const std::string& key) {
   static constexpr std::array kForms{"url",   "urls", "path",  "paths", "file",
                                      "files", "list", "bytes", "base"};
   const std::vector<std::string> words = words_of_key(key);
-  return is_among(key, std::array{"pixel_values", "multi_modal_data", "multi_modal_inputs"}) ||
+  return is_among(key,
+                  std::array{"rejected_images", "pixel_values", "multi_modal_data", "multi_modal_inputs"}) ||
          (!words.empty() && is_among(words[0], kMedia) && (words.size() == 1 || is_among(words[1], kForms)));
 }
 
 }  // namespace
 
-void refuse_media(const Json& object, const std::string& where) {
+void refuse_media(const Json& object, const std::string& where, bool is_row) {
   for (const auto& [key, value] : object.items()) {
-    if (!is_media_key(key) || is_blank(value)) continue;
-    refuse("{} has {}, and only text is read; drop the key to use the text alone, or pass --skip-bad-rows",
-           where, to_text(key));
+    if (!is_media_key(key) || is_blank(value) || (is_row && is_image_key(key))) continue;
+    refuse(
+        R"({} has {}, and only text and a row's "images" are read; drop the key to use the text alone, or pass --skip-bad-rows)",
+        where, to_text(key));
   }
 }
 

@@ -174,11 +174,12 @@ std::unique_ptr<DataFile> Rows::open(const Source& source) const {
 
 void Rows::read(const Selection& selection, const TakeRow& take) const {
   bool wants_more = true;
-  const TakeRow pass_on = [&](Row row) {
-    throw_if_stop_requested();
-    return wants_more = take(std::move(row));
-  };
   for (const Source& source : selection.sources) {
+    const TakeRow pass_on = [&, folder = fs::absolute(source.name).parent_path()](Row row) {
+      throw_if_stop_requested();
+      row.folder = folder;
+      return wants_more = take(std::move(row));
+    };
     const std::unique_ptr<DataFile> file = open(source);
     if (file->is_table()) {
       read_table(*file, source.name, pass_on);

@@ -36,16 +36,19 @@ std::shared_ptr<const RecordFile> write_records(const fs::path& folder,
 
 }  // namespace
 
-std::shared_ptr<const RecordFile> cached_records(const fs::path& folder, const Json& key,
-                                                 const std::function<void(RecordWriter&)>& fill) {
+std::shared_ptr<const RecordFile> cached_records(
+    const fs::path& folder, const Json& key, const std::function<void(RecordWriter&)>& fill,
+    const std::function<bool(const std::shared_ptr<const RecordFile>&)>& is_current) {
   const fs::path path = folder / (Checksum().add(to_text(key)).hex() + kCacheExtension);
   std::error_code ignored;
-  if (auto records = RecordFile::open(path)) {
+  auto records = RecordFile::open(path);
+  if (records && (!is_current || is_current(records))) {
     fs::last_write_time(path, fs::file_time_type::clock::now(), ignored);
     note("tokens   from the cache, {}", path.string());
     return records;
   }
-  if (fs::exists(path, ignored)) warn("the cached {} is damaged; tokenising again", path.string());
+  if (!records && fs::exists(path, ignored))
+    warn("the cached {} is damaged; tokenising again", path.string());
   delete_unused(folder);
   try {
     return write_records(folder, path, fill);

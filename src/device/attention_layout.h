@@ -34,6 +34,8 @@ struct AttentionLayout {
   Offsets queries;
   Offsets keys;
   int64_t window = 0;  // the most keys that a query sees, its own among them; 0 for all
+  bool is_causal =
+      true;  // else a query sees all keys of its sequence. Only image_attention kernels get that.
 };
 
 // The same, with keys and values in blocks of a pool.

@@ -16,6 +16,7 @@ constexpr KernelSlot slot(std::string_view op, std::string_view otherwise = "ref
 // Graphs come last, since their trial runs the others.
 constexpr std::array kSlots{
     slot<&Kernels::attention>("attention"),
+    slot<&Kernels::image_attention>("image attention", ""),
     slot<&Kernels::rms_norm>("RMSNorm"),
     slot<&Kernels::swiglu>("SwiGLU"),
     slot<&Kernels::rotary>("rotary"),

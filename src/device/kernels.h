@@ -51,7 +51,8 @@ struct KernelSizes {
   static auto shapes(auto& self) {
     return std::tie(self.head, self.heads_per_kv, self.rotary_pairs, self.hidden, self.vocabulary,
                     self.experts, self.experts_per_token, self.expert_width, self.delta_key, self.delta_value,
-                    self.conv_width, self.window, self.latent, self.expert_groups, self.kept_expert_groups);
+                    self.conv_width, self.window, self.latent, self.expert_groups, self.kept_expert_groups,
+                    self.image_head);
   }
 
   int64_t head = 0;
@@ -69,6 +70,7 @@ struct KernelSizes {
   int64_t latent = 0;         // 0 without latent attention
   int64_t expert_groups = 0;  // 0 without a sigmoid router
   int64_t kept_expert_groups = 0;
+  int64_t image_head = 0;  // 0 without a vision tower
   bool decodes = false;
 };
 
@@ -80,6 +82,7 @@ struct Kernels {
   // Differentiable.
   Kernel<Tensor(const Tensor& query, const Tensor& key, const Tensor& value, const AttentionLayout&)>
       attention;
+  decltype(attention) image_attention;
   Kernel<Tensor(const Tensor& input, const Tensor& weight, double epsilon)> rms_norm;
   Kernel<Tensor(const Tensor& gate_and_up)> swiglu;
   Kernel<Tensor(const Tensor& input, const Tensor& weight)> router_logits;

@@ -4,6 +4,7 @@
 
 #include "base/interface.h"
 #include "data/data_file.h"
+#include "data/image_codec.h"
 #include "data/tokenizer.h"
 #include "host/mailbox.h"
 #include "rewards/reward_function.h"
@@ -22,6 +23,7 @@ class Files : public Interface {
   virtual std::unique_ptr<DataFile> open_data(const fs::path& path, const Json& hints) = 0;
   // Without `applies_config`, the ids are those of tokenizer.json alone.
   virtual std::unique_ptr<Tokenizer> load_tokenizer(const fs::path& folder, bool applies_config) = 0;
+  virtual ImageCodec& image_codec() = 0;
   // `source` is FILE.py:FUNCTION, MODULE:FUNCTION, "remote_rm" or "math_verify"; `options` are the command's.
   virtual std::unique_ptr<RewardFunction> load_reward(const std::string& source, const Json& options) = 0;
   // The tools, environment or agent that EpisodeOptions name.

@@ -3,7 +3,9 @@
 #include <span>
 
 #include "base/random.h"
+#include "data/image.h"
 #include "device/attention_layout.h"
+#include "parallel/region.h"
 
 namespace onefold {
 
@@ -12,10 +14,22 @@ struct Segment {
   std::span<const TokenId> tokens;
   // Tokens before this position are already known: the SequenceState has them.
   int64_t first_position = 0;
+  std::span<const Image> images;  // of the whole sequence
 };
+
+// An image takes as many positions as its longer side has tokens. So from a token of text on, positions are
+// this far behind.
+int64_t position_lag(std::span<const Image> images, int64_t token);
 
 // Flat tokens with no padding, for training, prefill and decode alike.
 struct Batch {
+  // Some tokens of an image, which are consecutive rows.
+  struct ImageRows {
+    const Image* image;
+    Slice tokens;
+    int64_t first_row;
+  };
+
   explicit Batch(const std::vector<Segment>& segments);
 
   // Turns dropout on, with one key per segment.
@@ -28,8 +42,9 @@ struct Batch {
   // What each segment attends to: the tokens before it, and itself.
   AttentionLayout attention_layout() const;
 
-  Tensor tokens;     // [tokens], int64
-  Tensor positions;  // [tokens], int64
+  Tensor tokens;     // [tokens], int64; 0 within an image
+  Tensor positions;  // [tokens], int64; where any sequence has an image, [tokens, (time, row, column)]
+  std::vector<ImageRows> images;
   Offsets offsets;
   std::vector<int64_t> first_positions;  // [segments]
   Tensor dropout_keys;                   // [tokens], int32; undefined for no dropout

@@ -8,7 +8,10 @@ namespace onefold {
 namespace {
 
 // A bare "down_proj" is that of the dense layers and the shared experts.
-bool selects(const std::string& target, const std::string& module) {
+bool selects(const std::string& target, const std::string& module, const ModelSpec& spec) {
+  if (spec.vision && is_of_vision(module) && target != module &&
+      !(is_of_a_merger(module) ? spec.vision->trains_mergers : spec.vision->trains_blocks))
+    return false;
   if (target == "all-experts") return true;
   if (holds_experts(module) && target == "down_proj") return false;
   if (target == "all-linear") return !holds_experts(module);
@@ -47,7 +50,7 @@ std::set<std::string> select_modules(const ModelSpec& spec, const std::vector<st
       refuse("--target-modules all-experts: the model has no routed experts; use all-linear");
     bool matched = false;
     for (const std::string& module : all) {
-      if (!selects(target, module)) continue;
+      if (!selects(target, module, spec)) continue;
       selected.insert(module);
       matched = true;
     }
@@ -62,7 +65,8 @@ std::set<std::string> select_modules(const ModelSpec& spec, const std::vector<st
 
 std::vector<std::string> targets_of(const ModelSpec& spec, const std::set<std::string>& modules) {
   std::vector<std::string> names = short_names(spec, modules);
-  if (select_modules(spec, names) == modules) return names;
+  // PEFT would take the tower's "proj" for its convolution too.
+  if (std::ranges::none_of(modules, is_of_vision) && select_modules(spec, names) == modules) return names;
   return {modules.begin(), modules.end()};
 }
 

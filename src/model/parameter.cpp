@@ -57,7 +57,8 @@ Region Parameters::shard_of(const ParameterSpec& spec) const {
 }
 
 ops::Weight Parameters::add(const std::vector<ParameterSpec>& parts) {
-  const ParameterKind kind = parts.front().kind;
+  const ParameterKind kind =
+      is_frozen_ && parts.front().kind == ParameterKind::kBase ? ParameterKind::kBuffer : parts.front().kind;
   const bool is_trained =
       kind != ParameterKind::kBuffer &&
       trainable_ == (kind == ParameterKind::kBase ? Trainable::kBase : Trainable::kAdapters);
@@ -77,6 +78,7 @@ ops::Weight Parameters::add(const std::vector<ParameterSpec>& parts) {
     const int64_t rows = shard_of(part).shape()[0];
     const auto own_rows = [&](const Tensor& all) { return all.defined() ? all.narrow(0, row, rows) : all; };
     parameters_.push_back({part, layer_, is_trained, {own_rows(fused.value), own_rows(fused.gradient)}});
+    parameters_.back().kind = kind;
     parameters_.back().layout.stages = stages_;
     row += rows;
   }

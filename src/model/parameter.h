@@ -68,6 +68,8 @@ class Parameters {
 
   // What is added from now on belongs to this layer, on these pipeline stages.
   void begin_layer(int64_t layer, std::vector<int64_t> stages);
+  // Until further notice, what is added to the base is a buffer.
+  void freeze(bool is_frozen) { is_frozen_ = is_frozen; }
   // One tensor that stacks the rows of `parts`, so that a single product computes them all. Each part stays a
   // parameter of its own, a view of its rows: nothing else needs to know what was fused.
   ops::Weight add(const std::vector<ParameterSpec>& parts);
@@ -88,6 +90,7 @@ class Parameters {
  private:
   Placement placement_;
   Trainable trainable_;
+  bool is_frozen_ = false;
   int64_t layer_ = 0;
   std::vector<int64_t> stages_{0};
   std::deque<Parameter> parameters_;

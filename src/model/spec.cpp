@@ -28,6 +28,8 @@ constexpr auto kFamilies = std::to_array<Family>({
     {"qwen3_next", "Qwen3Next", read_qwen3_next},
     {"qwen3_5", "Qwen3_5", read_qwen3_5, /*is_multimodal=*/true},
     {"qwen3_5_moe", "Qwen3_5Moe", read_qwen3_5_moe, /*is_multimodal=*/true},
+    {"qwen3_vl", "Qwen3VL", read_qwen3_vl, /*is_multimodal=*/true},
+    {"qwen3_vl_moe", "Qwen3VLMoe", read_qwen3_vl_moe, /*is_multimodal=*/true},
     {"glm4_moe", "Glm4Moe", read_glm4_moe},
     {"glm4_moe_lite", "Glm4MoeLite", read_glm4_moe_lite},
     {"deepseek_v3", "DeepseekV3", read_deepseek_v3},
@@ -164,8 +166,9 @@ Json as_reward_model(Json config, const Json& padding_token) {
 }
 
 std::string with_language_model_root(const std::string& name) {
-  return name.starts_with(kPlainRoot) ? std::string(kLanguageModelRoot) + name.substr(kPlainRoot.size())
-                                      : name;
+  return name.starts_with(kPlainRoot) && !is_of_vision(name)
+             ? std::string(kLanguageModelRoot) + name.substr(kPlainRoot.size())
+             : name;
 }
 
 std::string with_plain_root(const std::string& name) {

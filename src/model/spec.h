@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/json.h"
+#include "base/numbers.h"
 #include "device/sigmoid_rule.h"
 
 namespace onefold {
@@ -68,6 +69,35 @@ struct ExpertsSpec {
   std::optional<SigmoidRule> sigmoid;  // else the router is a softmax
 };
 
+// The tower that turns an image into tokens' embeddings.
+struct VisionSpec {
+  bool operator==(const VisionSpec&) const = default;
+  int64_t head_size() const { return hidden / heads; }
+  int64_t patches_per_token() const { return merge * merge; }
+  int64_t patch_values() const { return 3 * frames * patch * patch; }
+  // The embedding, and what is added after each of the decoder's first layers.
+  int64_t outputs() const { return 1 + std::ssize(deepstack); }
+
+  int64_t depth = 0;
+  int64_t hidden = 0;
+  int64_t feed_forward = 0;
+  int64_t heads = 0;
+  int64_t patch = 0;   // its side, in pixels
+  int64_t merge = 0;   // a token's side, in patches
+  int64_t frames = 0;  // a still image is repeated
+  int64_t table_side = 0;
+  float theta = 0;
+  std::vector<int64_t> deepstack;  // the blocks whose outputs are merged too
+  // By channel. They normalise a pixel's byte.
+  std::vector<float> pixel_scale;
+  std::vector<float> pixel_offset;
+  TokenId placeholder = 0;
+  // For each of the decoder's rotary pairs: whether it turns with the time (0), the row or the column.
+  std::vector<int64_t> rotary_axes;
+  bool trains_blocks = false;
+  bool trains_mergers = false;
+};
+
 enum class Mixer : uint8_t { kAttention, kDeltaNet };
 
 struct LayerSpec {
@@ -107,6 +137,7 @@ struct ModelSpec {
   RotarySpec rotary;
   DeltaNetSpec delta_net;
   ExpertsSpec experts;
+  std::optional<VisionSpec> vision;  // only in a job that has images
   double norm_epsilon = 0;
   double initializer_range = 0;
   bool tied_head = false;
@@ -121,6 +152,9 @@ Json as_reward_model(Json config, const Json& padding_token);
 
 // Parameters and modules are named from "model.". A multimodal model has them under this root instead.
 constexpr std::string_view kLanguageModelRoot = "model.language_model.";
+// The tower's names are the same everywhere.
+constexpr std::string_view kVisionRoot = "model.visual.";
+inline bool is_of_vision(std::string_view name) { return name.starts_with(kVisionRoot); }
 std::string with_language_model_root(const std::string& name);
 std::string with_plain_root(const std::string& name);
 

@@ -18,7 +18,8 @@ Tensors split_sequences(const Tensor& tokens, const Offsets& offsets) {
   return tokens.to(at::kFloat).split_with_sizes(lengths);
 }
 
-Tensor attend_one_sequence(const Tensor& query, const Tensor& key, const Tensor& value, int64_t window) {
+Tensor attend_one_sequence(const Tensor& query, const Tensor& key, const Tensor& value,
+                           const AttentionLayout& layout) {
   const int64_t queries = query.size(0);
   const int64_t keys = key.size(0);
   // [KV heads, heads sharing one, tokens, size]
@@ -26,8 +27,8 @@ Tensor attend_one_sequence(const Tensor& query, const Tensor& key, const Tensor&
     return x.unflatten(1, {key.size(1), -1}).permute({1, 2, 0, 3});
   };
   const Tensor all = query.new_ones({queries, keys}, at::kBool);
-  Tensor unseen = all.triu(keys - queries + 1);
-  if (window > 0) unseen = unseen.logical_or(all.tril(keys - queries - window));
+  Tensor unseen = all.triu(layout.is_causal ? keys - queries + 1 : keys);
+  if (layout.window > 0) unseen = unseen.logical_or(all.tril(keys - queries - layout.window));
   const Tensor scores = by_head(query).matmul(by_head(key).transpose(2, 3)) * attention_scale(query);
   const Tensor weights = scores.masked_fill(unseen, -std::numeric_limits<float>::infinity()).softmax(-1);
   return weights.matmul(by_head(value)).permute({2, 0, 1, 3}).flatten(1, 2);
@@ -50,8 +51,13 @@ Tensor attention_reference(const Tensor& query, const Tensor& key, const Tensor&
   const Tensors values = split_sequences(value, layout.keys);
   Tensors outputs;
   for (size_t i = 0; i < queries.size(); ++i)
-    outputs.push_back(attend_one_sequence(queries[i], keys[i], values[i], layout.window));
+    outputs.push_back(attend_one_sequence(queries[i], keys[i], values[i], layout));
   return at::cat(outputs).to(query.scalar_type());
+}
+
+Tensor image_attention(const Tensor& query, const Tensor& key, const Tensor& value, const Offsets& images) {
+  return backend().kernels().image_attention.or_else(attention_reference)(
+      query, key, value, {.queries = images, .keys = images, .is_causal = false});
 }
 
 Tensor gathered_attention(const Tensor& query, const KvPages& pages, const PagedLayout& layout) {

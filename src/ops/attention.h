@@ -13,7 +13,10 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
 Tensor attention_reference(const Tensor& query, const Tensor& key, const Tensor& value,
                            const AttentionLayout& layout);
 
-// The same over keys that it gathers from their pages. Not differentiable.
+// Each patch attends to all of its image's.
+Tensor image_attention(const Tensor& query, const Tensor& key, const Tensor& value, const Offsets& images);
+
+// Causal attention over keys that it gathers from their pages. Not differentiable.
 Tensor gathered_attention(const Tensor& query, const KvPages& pages, const PagedLayout& layout);
 
 struct AttentionHeads {

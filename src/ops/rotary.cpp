@@ -17,7 +17,9 @@ Tensor rotate(const Tensor& input, const Tensor& cos, const Tensor& sin) {
 }  // namespace
 
 RotaryAngles rotary_angles(const Tensor& positions, const Tensor& frequencies, DType dtype, double factor) {
-  const Tensor angles = positions.to(at::kFloat).view({-1, 1, 1}) * at::cat({frequencies, frequencies});
+  const Tensor places =
+      positions.dim() == 1 ? positions.view({-1, 1, 1}) : at::cat({positions, positions}, 1).unsqueeze(1);
+  const Tensor angles = places.to(at::kFloat) * at::cat({frequencies, frequencies});
   const auto scaled = [&](const Tensor& values) {
     return (factor == 1 ? values : values * factor).to(dtype);
   };
@@ -29,6 +31,17 @@ Tensor rotary(const Tensor& input, const RotaryAngles& angles) {
       {input}, [&] { return Forward{rotate(input, angles.cos, angles.sin), {}}; },
       [angles](const Tensors& /*saved*/, const Tensor& gradient) {
         return Tensors{rotate(gradient, angles.cos, -angles.sin)};
+      });
+}
+
+Tensor rotary_in_fp32(const Tensor& input, const RotaryAngles& angles) {
+  const auto turned = [](const Tensor& x, const Tensor& cos, const Tensor& sin) {
+    return rotary_reference(x.to(at::kFloat), cos, sin).to(x.scalar_type());
+  };
+  return with_gradient(
+      {input}, [&] { return Forward{turned(input, angles.cos, angles.sin), {}}; },
+      [angles, turned](const Tensors& /*saved*/, const Tensor& gradient) {
+        return Tensors{turned(gradient, angles.cos, -angles.sin)};
       });
 }
 

@@ -92,6 +92,15 @@ JobPlan plan_job(const JobRequest& request, const DeviceProfile& device, const D
   return plan;
 }
 
+JobRequest JobRequest::with_images(const std::optional<VisionSpec>& vision, int64_t largest_image) const {
+  JobRequest request = *this;
+  for (Workload* part : {&request.workload, request.engines ? &*request.engines : &request.workload}) {
+    part->spec.vision = vision;
+    part->largest_image = largest_image;
+  }
+  return request;
+}
+
 Roles JobRequest::roles() const {
   const auto& sampling = (engines ? *engines : workload).sampling;
   return {workload.layout, sampling ? sampling->layout : workload.layout};

@@ -28,6 +28,9 @@ struct JobRequest {
   // Colocated, both are on the same ranks.
   Roles roles() const;
 
+  // With a model's tower, which is known only once the data is.
+  JobRequest with_images(const std::optional<VisionSpec>& vision, int64_t largest_image) const;
+
   Workload workload;
   Sizes sizes;
   std::optional<Workload> engines;  // where they have ranks of their own

@@ -98,7 +98,10 @@ std::vector<MemoryPlan::Stage> MemoryPlan::stages_under(const Layout& layout) co
     for (const int64_t index : parameter.layout.stages) {
       Stage& stage = stages[index];
       stage.weights += values;
+      stage.has_tower |= is_of_vision(parameter.name);
       if (!parameter.is_trained) continue;
+      if (is_of_vision(parameter.name))
+        (is_of_a_merger(parameter.name) ? stage.trains_mergers : stage.trains_blocks) = true;
       stage.trained += values;
       stage.owned += values / holders;
       if (holders == 1) continue;
@@ -137,6 +140,29 @@ int64_t MemoryPlan::most_working_bytes(const Footprint& footprint,
   for (const LayerSpec& layer : layers)
     most = std::max(most, footprint.working_bytes(layer, device_.fuses_delta_rule));
   return most;
+}
+
+// An image at either end of the tokens is encoded whole. The features are held, joined and spread out.
+int64_t MemoryPlan::encoding_bytes(const ModelSpec& spec, int64_t tokens) const {
+  if (!spec.vision || workload_.largest_image == 0) return 0;
+  const int64_t largest = workload_.largest_image;
+  const int64_t at_once = std::max(largest, std::min(tokens, ImageEmbedder::kTokensAtOnce));
+  return (at_once * VisionTower::working_bytes(*spec.vision, element_size_)) +
+         (((3 * tokens) + (2 * largest)) * spec.vision->outputs() * spec.hidden * element_size_);
+}
+
+int64_t MemoryPlan::training_image_bytes(size_t stage, int64_t tokens) const {
+  const Stage& holdings = stages_[stage];
+  const std::optional<VisionSpec>& vision = workload_.spec.vision;
+  if (!vision || !holdings.has_tower) return 0;
+  const int64_t own =
+      std::min(tokens, ceil_div(tokens, workload_.layout.context) + (2 * workload_.largest_image));
+  if (!holdings.trains_blocks && !holdings.trains_mergers) return encoding_bytes(workload_.spec, own);
+  const auto in_flight = static_cast<int64_t>(stages_.size() - stage);
+  return encoding_bytes(workload_.spec, own) +
+         (own * (VisionTower::working_bytes(*vision, element_size_) +
+                 (in_flight * VisionTower::kept_bytes(*vision, element_size_, holdings.trains_blocks,
+                                                      workload_.recomputes))));
 }
 
 int64_t MemoryPlan::copy_bytes(const Layout& layout) const {
@@ -221,6 +247,7 @@ Purposes MemoryPlan::passes(size_t stage, int64_t tokens) const {
   return {{"activations",
            copied_keys + (computed * ((in_flight * kept) +
                                       (layers_at_work * most_working_bytes(own, holdings.layers))))},
+          {"images", training_image_bytes(stage, computed)},
           {"logits", stage + 1 == stages_.size() ? logits : 0},
           {"gradient buckets", buckets * kFp32Bytes * (device_.is_host() ? 2 : 1)}};
 }
@@ -259,6 +286,7 @@ Purposes MemoryPlan::sampling(const Workload::Sampling& sampling) const {
       {"recurrent states", states + (3 * states / std::max<int64_t>(1, spec.layers_with(Mixer::kDeltaNet)))},
       {"prefill and logits", expanded + (sampling.prefill_tokens * most_working_bytes(own, spec.layers)) +
                                  (2 * own.head_bytes(sampling.sequences))},
+      {"images", encoding_bytes(spec, sampling.prefill_tokens)},
       {"graphs", graph_bytes(sampling)}};
 }
 
@@ -271,7 +299,8 @@ Purposes MemoryPlan::scoring(size_t stage, int64_t tokens) const {
     const int64_t logits =
         has_head ? own.trained_head_bytes(rows_of(workload_, tokens).scored, device_.fuses_logprobs) : 0;
     const Purposes needed{{role, workload_.offloads_frozen ? stages_[stage].frozen[i] * element_size_ : 0},
-                          {role + "'s pass", (tokens * most_working_bytes(own, spec.layers)) + logits}};
+                          {role + "'s pass", (tokens * most_working_bytes(own, spec.layers)) + logits +
+                                                 (stage == 0 ? encoding_bytes(spec, tokens) : 0)}};
     if (total_of(needed) > total_of(most)) most = needed;
   }
   return most;

@@ -75,6 +75,9 @@ class MemoryPlan {
     int64_t largest_summed_shard = 0;
     Shape frozen;  // the weights of each such model
     std::vector<LayerSpec> layers;
+    bool has_tower = false;
+    bool trains_blocks = false;  // of the tower
+    bool trains_mergers = false;
     std::set<Shape> gradient_groups;  // the ranks that sum a gradient with its first
   };
 
@@ -83,6 +86,9 @@ class MemoryPlan {
 
  private:
   int64_t most_working_bytes(const Footprint& footprint, const std::vector<LayerSpec>& layers) const;
+  // Of a model's tower, in a pass without gradients in which so many tokens may be images'.
+  int64_t encoding_bytes(const ModelSpec& spec, int64_t tokens) const;
+  int64_t training_image_bytes(size_t stage, int64_t tokens) const;
   int64_t copy_bytes(const Layout& layout) const;
   int64_t communicators() const;
   int64_t graph_bytes(const Workload::Sampling& sampling) const;

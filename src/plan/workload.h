@@ -38,6 +38,7 @@ struct Workload {
   int64_t teacher_hidden = 0;       // where its head is walked beside the model's
   int64_t pass_tokens = 0;          // the most in a micro-batch
   int64_t longest_sample = 0;
+  int64_t largest_image = 0;  // in tokens
   // In GRPO, a sample is a prompt and one of its answers, and only that is scored.
   int64_t longest_answer = 0;
   std::optional<int64_t> shortest_prompt;  // else all are as long as the longest

@@ -81,6 +81,11 @@ void PairLoop::train() {
         objective_of({kTraining, config_.order.batch(run_.steps_done() + 1, config_.batch_size)});
     // The weights are tried on a chosen answer: a rejected one is meant to become unlikely.
     const Samples all = objective.samples();
+    if (run_.model().spec().vision && run_.steps_done() + 1 < config_.steps) {
+      run_.expect(all);
+      run_.expect(objective_of({kTraining, config_.order.batch(run_.steps_done() + 2, config_.batch_size)})
+                      .samples());
+    }
     run_.accumulate(objective.own_passes(), {count_targets(all), count_tokens(all), all.first(1)}, objective,
                     /*is_last=*/true);
     Json metrics = run_.apply();

@@ -7,16 +7,18 @@ namespace onefold {
 PairObjective::PairObjective(std::vector<Pair> pairs, std::vector<float> reference, const PairLoss& loss,
                              const Mesh& mesh, const MicroBatchLimit& limit)
     : pairs_(std::move(pairs)), loss_(loss), mesh_(mesh) {
-  every_token_.assign(std::ranges::max_element(pairs_, {}, &Pair::length)->length(), 1);
   std::vector<float> lengths;
   std::vector<float> margins;
   for (const auto& [chosen, rejected, margin, row] : pairs_) {
-    samples_.push_back({chosen.tokens, chosen.is_target});
+    samples_.push_back(sample_of(chosen));
     lengths.push_back(static_cast<float>(samples_.back().targets()));
-    if (loss.trains_prompts())
-      samples_.back().is_target = std::span(every_token_).first(chosen.tokens.size());
+    if (loss.trains_prompts()) {
+      std::ranges::transform(chosen.tokens, std::back_inserter(all_text_.emplace_back()),
+                             std::not_fn(is_mark));
+      samples_.back().is_target = all_text_.back();
+    }
     nll_tokens_ += samples_.back().targets();
-    samples_.push_back({.tokens = rejected.tokens, .is_target = rejected.is_target, .completes_pair = true});
+    samples_.emplace_back(sample_of(rejected)).completes_pair = true;
     lengths.push_back(static_cast<float>(samples_.back().targets()));
     margins.push_back(static_cast<float>(margin));
   }

@@ -49,7 +49,7 @@ class PairObjective final : public TokenObjective {
   std::vector<Pair> pairs_;
   PairLoss loss_;
   const Mesh& mesh_;
-  std::vector<uint8_t> every_token_;
+  std::vector<std::vector<uint8_t>> all_text_;  // the targets where prompts are trained too
   std::vector<Sample> samples_;
   Passes passes_;
   int64_t nll_tokens_ = 0;

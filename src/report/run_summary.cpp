@@ -76,9 +76,12 @@ void add_seconds(const Json& metrics, bool is_asynchronous, std::map<std::string
 Json best_and_worst(const fs::path& folder, int64_t round) {
   std::vector<Json> samples;
   std::set<std::string> seen;
+  std::map<std::string, Json> thumbnails;  // by group
   for_each_line(folder / "rollouts" / formatted("round-{:06}.jsonl", round), [&](const Json& line) {
+    Json& of_group = thumbnails[to_text(member(line, "group"))];
+    if (line.contains("thumbnails")) of_group = line["thumbnails"];
     if (!member(line, "reward").is_number()) return;
-    Json sample;
+    Json sample{{"thumbnails", of_group}};
     for (const char* key :
          {"prompt", "response", "label", "reward", "finish_reason", "spans", "turns", "limit"})
       sample[key] = member(line, key);

@@ -5,6 +5,24 @@
 #include "cli/option.h"
 
 namespace onefold {
+namespace {
+
+std::vector<std::string> named_sources(const std::vector<std::string>& words) {
+  std::set<std::string> names;
+  std::vector<std::string> sources;
+  for (size_t i = 0; i < words.size(); ++i) {
+    const fs::path path = DataSpec::parse(words[i]).path;
+    const bool is_name = i + 1 < words.size() && !path.has_parent_path() && !is_named_as_data(path) &&
+                         !fs::is_regular_file(path);
+    const std::string name = is_name ? words[i++] : path.stem().string();
+    if (name.empty() || !names.insert(name).second)
+      refuse("--eval-prompt-data {0} needs a name of its own; write NAME {0}", words[i]);
+    sources.insert(sources.end(), {name, with_absolute_path(words[i])});
+  }
+  return sources;
+}
+
+}  // namespace
 
 RolloutConfig EvaluationOptions::config(RolloutConfig training) const {
   ops::SamplingRule& rule = training.sampling.rule;
@@ -24,24 +42,14 @@ Evaluation::Evaluation(const EvaluationOptions& options, const RolloutConfig& tr
       key_(RandomKey(seed) / "evaluation"),
       runs_before_training_(!options.skip_before_training),
       rewards_(world.from_leader([&] { return rewards.names(); })) {
-  std::tie(sets_, sources_) = world.from_leader([&] { return read_sets(options.prompt_data, read_prompts); });
+  sources_ = world.from_leader([&] { return named_sources(options.prompt_data); });
+  for (size_t i = 0; i < sources_.size(); i += 2) sets_[sources_[i]] = read_prompts({sources_[i + 1]});
 }
 
-std::pair<Evaluation::Sets, std::vector<std::string>> Evaluation::read_sets(
-    const std::vector<std::string>& words, const ReadPrompts& read_prompts) {
-  Sets sets;
-  std::vector<std::string> resolved;
-  for (size_t i = 0; i < words.size(); ++i) {
-    const fs::path path = DataSpec::parse(words[i]).path;
-    const bool is_name = i + 1 < words.size() && !path.has_parent_path() && !is_named_as_data(path) &&
-                         !fs::is_regular_file(path);
-    const std::string name = is_name ? words[i++] : path.stem().string();
-    if (name.empty() || sets.contains(name))
-      refuse("--eval-prompt-data {0} needs a name of its own; write NAME {0}", words[i]);
-    sets[name] = read_prompts({words[i]});
-    resolved.insert(resolved.end(), {name, with_absolute_path(words[i])});
-  }
-  return {std::move(sets), resolved};
+int64_t Evaluation::largest_image() const {
+  int64_t largest = 0;
+  for (const auto& set : sets_) largest = std::max(largest, largest_image_of(set.second));
+  return largest;
 }
 
 int64_t Evaluation::longest_prompt() const {

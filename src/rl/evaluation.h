@@ -21,6 +21,7 @@ struct EvaluationOptions {
 // GRPO's held-out prompt sets.
 class Evaluation {
  public:
+  // Every rank calls it.
   using ReadPrompts = std::function<std::vector<Prompt>(const std::vector<std::string>& specs)>;
 
   Evaluation(const EvaluationOptions& options, const RolloutConfig& training, const ReadPrompts& read_prompts,
@@ -30,6 +31,7 @@ class Evaluation {
   const std::vector<std::string>& sources() const { return sources_; }
   bool runs_before_training() const { return runs_before_training_; }
   int64_t longest_prompt() const;
+  int64_t largest_image() const;
   std::vector<std::string> metric_names() const;
 
   // RewardFigures under eval/NAME. Every evaluation draws the same noise, so that a change
@@ -37,14 +39,10 @@ class Evaluation {
   Json run(Sampler& sampler, int64_t weight_version) const;
 
  private:
-  using Sets = std::map<std::string, std::vector<Prompt>>;
-  static std::pair<Sets, std::vector<std::string>> read_sets(const std::vector<std::string>& words,
-                                                             const ReadPrompts& read_prompts);
-
   RolloutConfig config_;
   RandomKey key_;
   bool runs_before_training_;
-  Sets sets_;
+  std::map<std::string, std::vector<Prompt>> sets_;
   std::vector<std::string> sources_;
   std::vector<std::string> rewards_;
 };

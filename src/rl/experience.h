@@ -41,7 +41,8 @@ struct Experience {
             .is_target = trajectory.loss_mask,
             .cutoffs = trajectory.cutoffs,
             .routes = trajectory.routes,
-            .identity = (RandomKey(trajectory.group) / trajectory.sample).bits32()};
+            .identity = (RandomKey(trajectory.group) / trajectory.sample).bits32(),
+            .images = trajectory.images};
   }
 
   Trajectory trajectory;

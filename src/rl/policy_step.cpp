@@ -18,7 +18,7 @@ void PolicyStep::add(const Round& round, int64_t index, bool is_last, int64_t fi
   Passes passes = part.own.passes();
   passes.all_tokens = all.passed_tokens;
   passes.has_gradient = all.has_gradient;
-  const Sample probe{part.probe_tokens, part.probe_mask};
+  const Sample probe = sample_of(part.probe);
   const auto train_on = [&](auto objective) {
     run_.accumulate(passes, {all.targets, all.tokens, {&probe, 1}}, objective, is_last);
     for (const auto& [name, sum] : objective.metric_sums(run_.model().mesh())) totals_.sums[name] += sum;

@@ -8,8 +8,8 @@ namespace {
 
 Conversation conversation_with(const Trajectory& answer, const Prompt& prompt) {
   const Json variables = prompt.template_variables.is_null() ? Json::object() : prompt.template_variables;
-  if (answer.is_episode()) return {answer.record.at("messages"), variables};
-  Conversation conversation(prompt.messages, variables);
+  if (answer.is_episode()) return {answer.record.at("messages"), variables, answer.images};
+  Conversation conversation(prompt.messages, variables, answer.images);
   conversation.add_text("assistant", answer.response_text);
   return conversation;
 }
@@ -29,7 +29,7 @@ Rollout RewardModelSampler::take(std::span<const Draw> draws, const RolloutConfi
   const std::vector<Example> transcripts = world.from_leader([&] { return transcripts_of(rollout, draws); });
   std::vector<Sample> samples;
   samples.reserve(transcripts.size());
-  for (const Example& transcript : transcripts) samples.push_back({transcript.tokens, transcript.is_target});
+  for (const Example& transcript : transcripts) samples.push_back(sample_of(transcript));
   const std::vector<float> scores =
       samples.empty()
           ? std::vector<float>()
@@ -48,10 +48,10 @@ std::vector<Example> RewardModelSampler::transcripts_of(Rollout& rollout, std::s
       if (!answer.raw_reward) continue;
       const Prompt& prompt = *std::ranges::find(draws, answer.group, &Draw::group)->prompt;
       try {
-        TokenIds tokens = judge_.encoder.transcript(conversation_with(answer, prompt));
-        if (std::ssize(tokens) > context)
-          refuse("the conversation has {} tokens, and the model was made for {}", tokens.size(), context);
-        transcripts.push_back(scored_at_end(std::move(tokens), judge_.padding));
+        Example whole = judge_.encoder.transcript(conversation_with(answer, prompt));
+        if (whole.length() > context)
+          refuse("the conversation has {} tokens, and the model was made for {}", whole.length(), context);
+        transcripts.push_back(scored_at_end(std::move(whole), judge_.padding));
       } catch (const Refusal& error) {
         take_reward(answer, rollout.tallies[group], error.what());
       }

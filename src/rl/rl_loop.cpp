@@ -17,6 +17,9 @@ void RlLoop::run_round() {
   PolicyStep step(run, config_.algorithm, parts_.teacher);
   const bool is_new = !round_;  // a resumed run may be within a round
   double waited = 0;
+  // What a frozen tower makes of the round's images serves the sampler and every pass of the trainer.
+  const std::shared_ptr<FeatureCache> features = run.model().image_stores().features;
+  if (features) features->hold(true);
 
   if (is_new) {
     auto round = std::make_unique<Round>(config_.round, run.model().mesh(), run.limit());
@@ -52,6 +55,7 @@ void RlLoop::run_round() {
 
   // 5. Publish.
   round_.reset();
+  if (features) features->hold(false);
   publish(metrics);
   run.end_step(metrics);
 }
@@ -70,10 +74,16 @@ void RlLoop::keep_round(std::unique_ptr<Round> round, std::vector<AnswerGroup> g
   if (!config_.saves_all_rollouts) groups.resize(std::min(groups.size(), kGroupsSavedByDefault));
   std::string lines;
   for (const AnswerGroup& group : groups) {
+    const Prompt prompt = collector_.prompt_of(group.front().group);
+    // On the group's first line.
+    Json thumbnails;
+    for (const Image& image : prompt.images)
+      thumbnails.push_back(parts_.run.model().image_stores().pixels->thumbnail(image));
     for (const Trajectory& trajectory : group) {
-      for (const Json& line :
-           saved_lines(trajectory, collector_.prompt_of(trajectory.group), /*is_of_a_run=*/true))
+      for (Json& line : saved_lines(trajectory, prompt, /*is_of_a_run=*/true)) {
+        if (!thumbnails.is_null()) line["thumbnails"] = std::exchange(thumbnails, nullptr);
         lines += to_text(line) + "\n";
+      }
     }
   }
   parts_.run.folder().write_rollouts(version_ + 1, lines);
@@ -140,9 +150,12 @@ void RlLoop::restore(const Json& state, const Checkpoint& checkpoint) {
         to_text(state["terms"]), (version_ + 1) * config_.steps_per_round);
   }
   const Mesh& mesh = parts_.run.model().mesh();
-  round_ = std::make_unique<Round>(
-      config_.round, mesh, parts_.run.limit(),
-      mesh.world().leads() ? saved_experiences(checkpoint, state["round"]) : std::vector<Experience>());
+  std::vector<Experience> experiences;
+  if (mesh.world().leads()) {
+    experiences = saved_experiences(checkpoint, state["round"]);
+    restore_images(experiences, parts_.prompts);
+  }
+  round_ = std::make_unique<Round>(config_.round, mesh, parts_.run.limit(), std::move(experiences));
   round_->set_metrics(state["round"].at("metrics"));
 }
 

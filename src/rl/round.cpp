@@ -13,7 +13,8 @@ Trajectory for_training(const Trajectory& whole, bool with_routes) {
           .routes = with_routes ? whole.routes : std::vector<uint16_t>(),
           .logprobs = whole.logprobs,
           .cutoffs = whole.cutoffs,
-          .advantage = whole.advantage};
+          .advantage = whole.advantage,
+          .images = whole.images};
 }
 
 bool are_of_one_episode(const Experience& left, const Experience& right) {
@@ -181,13 +182,13 @@ Round::Step Round::step(int64_t index, bool needs_metrics, int64_t first_sample)
   }
   if (!samples.empty()) {
     const Sample& probe = *std::ranges::max_element(samples, {}, &Sample::targets);
-    common.probe_tokens.assign(probe.tokens.begin(), probe.tokens.end());
-    common.probe_mask.assign(probe.is_target.begin(), probe.is_target.end());
+    common.probe.tokens.assign(probe.tokens.begin(), probe.tokens.end());
+    common.probe.is_target.assign(probe.is_target.begin(), probe.is_target.end());
+    common.probe.images.assign(probe.images.begin(), probe.images.end());
   }
   const std::vector<Hand> hands = hands_of(passed);
   return mesh_.to_replicas([&](int64_t replica) {
-    return Step{copy_of(hands[replica], /*with_routes=*/true), common.totals, common.probe_tokens,
-                common.probe_mask};
+    return Step{copy_of(hands[replica], /*with_routes=*/true), common.totals, common.probe};
   });
 }
 

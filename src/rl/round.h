@@ -1,5 +1,6 @@
 #pragma once
 
+#include "data/encoder.h"
 #include "parallel/mesh.h"
 #include "rl/experience.h"
 
@@ -22,15 +23,12 @@ class Round {
       double other_surprise = 0;  // minus the sampler's log-probs, summed over the targets with no pass
     };
 
-    static auto fields(auto& self) {
-      return std::tie(self.own, self.totals, self.probe_tokens, self.probe_mask);
-    }
+    static auto fields(auto& self) { return std::tie(self.own, self.totals, self.probe); }
 
     Dealt own;
     Totals totals;
     // Of the sample with the most targets.
-    TokenIds probe_tokens;
-    std::vector<uint8_t> probe_mask;
+    Example probe;
   };
 
   struct Rules {

@@ -1,6 +1,7 @@
 #include "rl/round_tensors.h"
 
 #include <charconv>
+#include <set>
 
 #include "base/hash.h"
 
@@ -60,6 +61,20 @@ std::vector<Experience> from_format_2(const Json& samples) {
 }
 
 }  // namespace
+
+void restore_images(std::vector<Experience>& experiences, const Records<Prompt>& prompts) {
+  if (prompts.source().largest_image == 0) return;
+  std::set<TokenId> marks;
+  for (const Experience& experience : experiences)
+    std::ranges::copy_if(experience.trajectory.tokens, std::inserter(marks, marks.end()), is_mark);
+  Images known;
+  prompts.each([&](const Prompt& prompt) {
+    std::ranges::copy_if(prompt.images, std::back_inserter(known),
+                         [&](const Image& image) { return marks.contains(image.mark(0)); });
+  });
+  for (Experience& experience : experiences)
+    experience.trajectory.images = images_in(experience.trajectory.tokens, known);
+}
 
 std::vector<StateTensor> round_tensors(const std::vector<Experience>& experiences) {
   std::vector<double> scalars;

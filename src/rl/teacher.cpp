@@ -15,7 +15,8 @@ ModelSpec teacher_spec(ModelSpec teacher, const ModelSpec& student, bool keeps_h
 
 Teacher::Teacher(const ModelSpec& spec, const WeightSource& weights, const TeacherText& text,
                  const Decoder& student, bool keeps_head_apart, bool offloads)
-    : reference_(teacher_spec(spec, student.spec(), keeps_head_apart), weights, student.mesh(), offloads),
+    : reference_(teacher_spec(spec, student.spec(), keeps_head_apart), weights, student.mesh(), offloads,
+                 {student.image_stores().pixels, std::make_shared<FeatureCache>()}),
       text_(text) {
   if (!keeps_head_apart || !student.mesh()[Axis::kPipeline].is_last()) return;
   const ops::VocabularySplit& split = student.vocabulary();

@@ -61,7 +61,7 @@ TokenIds TeacherText::prompt_for(const Prompt& prompt) const {
 
 TokenIds TeacherText::in_own_template(const Prompt& prompt) const {
   if (encoder_.chat_template() == nullptr || prompt.template_variables.is_null()) return {};
-  TokenIds tokens = encoder_.prompt({prompt.messages, prompt.template_variables});
+  TokenIds tokens = encoder_.prompt({prompt.messages, prompt.template_variables, prompt.images});
   return tokens == prompt.tokens ? TokenIds() : tokens;
 }
 
@@ -76,6 +76,7 @@ Dealt TeacherText::as_read(Dealt dealt, int64_t words) const {
       answer.tokens.insert(answer.tokens.begin(), prompt.begin(), prompt.end());
       answer.loss_mask.assign(prompt.size(), 0);
       answer.loss_mask.resize(answer.tokens.size(), 1);
+      answer.images = images_in(answer.tokens, answer.images);
     }
     for (size_t i = 0; i < answer.tokens.size(); ++i) {
       TokenId& token = answer.tokens[i];

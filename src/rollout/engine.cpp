@@ -46,13 +46,15 @@ RolloutEngine::~RolloutEngine() {
 
 void RolloutEngine::add(const GroupRequest& request) {
   const int64_t length = std::ssize(request.prompt);
+  model_.expect(request.images);
   scheduler_.add({.trajectory = {.prompt_index = request.prompt_index,
                                  .group = request.group,
                                  .sample = request.first_sample,
                                  .prompt_length = length,
                                  .tokens = request.prompt,
                                  .loss_mask = std::vector<uint8_t>(length, 0),
-                                 .request = request.id},
+                                 .request = request.id,
+                                 .images = request.images},
                   .key = request.key,
                   .rule = request.rule.value_or(sampling_.rule),
                   .max_length = length + request.max_new_tokens,
@@ -68,8 +70,9 @@ std::vector<Trajectory> RolloutEngine::step(int64_t weight_version) {
   if (runs_ahead_) std::swap(due, in_flight_);
   collect(due);
   std::vector<Trajectory> finished = scheduler_.take_finished();
-  // Running ahead has computed the last token too.
   for (Trajectory& answer : finished) {
+    answer.images.clear();
+    // Running ahead has computed the last token too.
     if (!answer.routes.empty())
       answer.routes.resize((answer.tokens.size() - 1) * model_.spec().choices_per_token());
   }

@@ -13,7 +13,7 @@ struct GroupRequest {
   static auto fields(auto& self) {
     return std::tie(self.prompt_index, self.group, self.prompt, self.answers, self.max_new_tokens, self.key,
                     self.rule, self.first_sample, self.id, self.ignores_stop_tokens, self.stop_strings,
-                    self.streams, self.shared_tokens);
+                    self.streams, self.shared_tokens, self.images);
   }
 
   int64_t prompt_index = 0;
@@ -31,6 +31,7 @@ struct GroupRequest {
   bool streams = false;  // its tokens are reported as they are drawn
   // How much of the prompt others may begin with, if the engine has a prefix cache. Less than all of it.
   int64_t shared_tokens = 0;
+  Images images;
 };
 
 struct DrawnToken {
@@ -64,7 +65,10 @@ class RolloutEngine : NonCopyable {
   std::vector<DrawnToken> take_tokens() { return std::exchange(drawn_, {}); }
 
   // From now on no answer begins on anything that older weights have computed.
-  void on_new_weights() { scheduler_.on_new_weights(); }
+  void on_new_weights() {
+    scheduler_.on_new_weights();
+    runner_.forget_images();
+  }
   // Samples so many tokens at temperature 1 through the usual steps, while the other sequences wait. All
   // together have at most KvCache::kProbeTokens. Replicas that share experts call it together.
   Trajectory probe(const TokenIds& prompt, int64_t new_tokens, RandomKey key);

@@ -6,7 +6,7 @@
 #include <span>
 
 #include "base/interface.h"
-#include "base/numbers.h"
+#include "data/image.h"
 #include "rollout/kv_pools.h"
 
 namespace onefold {
@@ -55,9 +55,5 @@ class PrefixCache : NonCopyable {
   std::map<int64_t, Entries::iterator> by_use_;
   int64_t clock_ = 0;
 };
-
-inline int64_t common_prefix_length(std::span<const TokenId> left, std::span<const TokenId> right) {
-  return std::ranges::mismatch(left, right).in1 - left.begin();
-}
 
 }  // namespace onefold

@@ -61,15 +61,15 @@ Tensor Runner::prefill(std::span<const StepPlan::Chunk> chunks) {
   std::vector<const BlockTables*> tables;
   std::vector<int64_t> slots;
   for (const auto& [sequence, tokens] : chunks) {
-    segments.push_back(
-        {std::span(sequence->trajectory.tokens).subspan(sequence->computed, tokens), sequence->computed});
+    segments.push_back({std::span(sequence->trajectory.tokens).subspan(sequence->computed, tokens),
+                        sequence->computed, sequence->trajectory.images});
     tables.push_back(&sequence->blocks);
     slots.push_back(sequence->slot);
     if (sequence->computed == 0 && cache_.has_slots()) cache_.clear_slot(sequence->slot);
   }
   const Batch batch(segments);
   PrefillState state(cache_, batch, tables, slots);
-  Tensor hidden = model_.forward(batch, state);
+  Tensor hidden = model_.forward(batch, state, {.image_features = &image_features_});
   if (records_routes_)
     record_routes(chunks, state.routing.choices(model_.split_of(batch)), model_.spec().choices_per_token());
   return hidden;

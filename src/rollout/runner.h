@@ -27,6 +27,9 @@ class Runner {
 
   const KvCache& cache() const { return cache_; }
 
+  // When the tower's weights may have changed.
+  void forget_images() { image_features_ = {}; }
+
   // -> the hidden states of the chunks' tokens. Without chunks it only lends its experts to other replicas.
   Tensor prefill(std::span<const StepPlan::Chunk> chunks);
   // The next token of each sequence, from its row of `hidden`.
@@ -47,6 +50,7 @@ class Runner {
   KvCache cache_;
   bool decodes_in_place_;
   ops::EngineRows engine_rows_;
+  FeatureCache image_features_;  // for an image that spans several chunks
   StepInputs inputs_;
   StepOutputs outputs_;
   std::unique_ptr<GraphPool> graph_pool_;  // none without graphs

@@ -6,6 +6,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "device/backend.h"
+#include "model/batch.h"
 
 namespace onefold {
 namespace {
@@ -59,7 +60,7 @@ void StepInputs::write_row(int32_t* buffer, int64_t row, const Sequence& sequenc
   const int64_t position = sequence.length() - 1;
   set(kToken, sequence.in_flight > 0 ? -1 : sequence.trajectory.tokens.back());
   set(kSource, sequence.drawn_row);
-  set(kPosition, position);
+  set(kPosition, position - position_lag(sequence.trajectory.images, position));
   set(kStateSlot, sequence.slot);
   for (size_t pool = 0; const Paging& paging : cache_.pagings()) {
     set(of_pool(kLength, pool), paging.held(sequence.length()));

@@ -7,7 +7,7 @@
 #include <tuple>
 
 #include "base/json.h"
-#include "base/numbers.h"
+#include "data/image.h"
 
 namespace onefold {
 
@@ -60,7 +60,7 @@ struct Trajectory {
                     self.loss_mask, self.routes, self.logprobs, self.cutoffs, self.versions,
                     self.finish_reason, self.response_text, self.raw_reward, self.rewards_by_name,
                     self.length_penalty, self.advantage, self.omitted_tokens, self.request,
-                    self.cached_tokens, self.episode, self.record, self.branches);
+                    self.cached_tokens, self.episode, self.record, self.branches, self.images);
   }
 
   // With nothing that grows with its length, and of its versions only the oldest.
@@ -110,6 +110,7 @@ struct Trajectory {
   Json record;  // an episode's "messages", and what else its saved line and its rewards are told
   // Where its history forked. This is the branch of its last turn.
   std::vector<Trajectory> branches;
+  Images images;  // of its prompt; none on the way back from an engine
 };
 
 // The answers to one draw of a prompt.

@@ -46,6 +46,8 @@ std::string base_digest(ModelSource& source, const Decoder& model) {
   const WeightSource weights = source.base_weights_for(model);
   std::vector<const Parameter*> parameters = model.parameters().of_kind(ParameterKind::kBase);
   std::ranges::copy(model.parameters().of_kind(ParameterKind::kBuffer), std::back_inserter(parameters));
+  // An adapter is merged whether or not a job has loaded the tower.
+  std::erase_if(parameters, [](const Parameter* parameter) { return is_of_vision(parameter->name); });
   std::vector<std::string> digests;
   for (int64_t i = world.rank(); i < std::ssize(parameters); i += world.size())
     digests.push_back(digest_of_values(*parameters[i], weights));

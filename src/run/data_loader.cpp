@@ -31,12 +31,35 @@ std::shared_ptr<const RecordFile> on_every_rank(std::shared_ptr<const RecordFile
   return copy ? std::make_shared<RecordFile>(File(copy->file().path(), File::Mode::kRead)) : file;
 }
 
+void report_on(const RowCount& count) {
+  for (const std::string& warning : count.warnings) warn("{}", warning);
+  if (!count.unused_keys.empty()) note("unused   keys of the rows: {}", joined(count.unused_keys, ", "));
+  if (!count.an_image_file.empty() && stamp_of(count.an_image_file).empty()) {
+    refuse(
+        "this host cannot see the image {}; give every host the images under the same path, or embed them in "
+        "Parquet",
+        count.an_image_file);
+  }
+}
+
+Images images_of(const Pair& pair) {
+  Images both = pair.chosen.images;
+  both.insert(both.end(), pair.rejected.images.begin(), pair.rejected.images.end());
+  return both;
+}
+const Images& images_of(const auto& item) { return item.images; }
+
+// A row may have been skipped for an image that is there now.
 template <typename T>
-Records<T> with_warnings(Records<T> records) {
-  for (const std::string& warning : records.source().warnings) warn("{}", warning);
-  const std::vector<std::string>& unused = records.source().unused_keys;
-  if (!unused.empty()) note("unused   keys of the rows: {}", joined(unused, ", "));
-  return records;
+bool has_current_images(const std::shared_ptr<const RecordFile>& file) {
+  const Records<T> records(file);
+  bool is_current = !records.source().names_images || records.source().warnings.empty();
+  if (!is_current || records.source().an_image_file.empty()) return is_current;
+  records.each([&](const T& item) {
+    for (const Image& image : images_of(item))
+      is_current &= image.path.empty() || image.stamp == stamp_of(image.path);
+  });
+  return is_current;
 }
 
 }  // namespace
@@ -56,36 +79,86 @@ RowAccess DataLoader::access_for(RowUse use) const {
   return access;
 }
 
+template <typename T>
+Records<T> DataLoader::load(const std::vector<std::string>& specs, const RowAccess& access, const Json& rules,
+                            const auto& encode) const {
+  std::shared_ptr<const RecordFile> file;
+  if (world_.leads()) {
+    const Rows rows(specs, access);
+    const Json key{files_.build(),  rows.identity(), encoder_.identity(), rules, bad_rows_ == BadRows::kSkip,
+                   has_first_rules_};
+    const auto fill = [&](RecordWriter& writer) {
+      writer.add(to_wire(encode_rows(rows, access, [&](const Json& row, Fields& read, int64_t index) {
+        Images images;
+        for (const T& item : encode(row, read, index)) {
+          writer.add(to_wire(item));
+          std::ranges::copy(images_of(item), std::back_inserter(images));
+        }
+        return images;
+      })));
+    };
+    file = cached_records(files_.cache_folder() / "tokens", key, fill, has_current_images<T>);
+  }
+  Records<T> records(on_every_rank(file, world_));
+  report_on(records.source());
+  return records;
+}
+
+RowCount DataLoader::encode_rows(const Rows& rows, const RowAccess& access, const EncodeRow& encode) const {
+  Stopwatch watch;
+  std::set<std::string> unused;
+  const int64_t reads_before = encoder_.images().reads();
+  int64_t largest_image = 0;
+  std::string an_image_file;
+  RowCount count = for_each_row(rows, bad_rows_, [&](const Row& row, int64_t index) {
+    const Json as_then = has_first_rules_ ? under_first_rules(row.value, access.own_keys) : Json();
+    Fields read(has_first_rules_ ? as_then : row.value, row.folder);
+    for (const Image& image : encode(row.value, read, index)) {
+      largest_image = std::max(largest_image, image.tokens());
+      if (an_image_file.empty()) an_image_file = image.path;
+    }
+    for (const std::string& key : read.unread()) {
+      if (unused.size() < kMostKeysNamed) unused.insert(to_text(key));
+    }
+    if (watch.seconds() < kSecondsBetweenCounts) return;
+    note("tokenising: {} so far", counted(index + 1, "row"));
+    watch = {};
+  });
+  return {
+      count.rows,    count.warnings, {unused.begin(), unused.end()}, encoder_.images().reads() > reads_before,
+      largest_image, an_image_file};
+}
+
 Records<Example> DataLoader::examples(const std::vector<std::string>& specs, RowUse use,
                                       bool split_turns) const {
-  const auto encode = [&](const Json& /*row*/, Fields& read, int64_t index, RecordWriter& writer) {
-    for (Example& example : examples_of(read, encoder_, split_turns)) {
-      example.row = index;
-      writer.add(to_wire(example));
-    }
+  const auto encode = [&](const Json& /*row*/, Fields& read, int64_t index) {
+    std::vector<Example> examples = examples_of(read, encoder_, split_turns);
+    for (Example& example : examples) example.row = index;
+    return examples;
   };
-  return with_warnings(Records<Example>(load(specs, access_for(use), {"examples", split_turns}, encode)));
+  return load<Example>(specs, access_for(use), {"examples", split_turns}, encode);
 }
 
 Records<Pair> DataLoader::pairs(const std::vector<std::string>& specs, RowUse use,
                                 const PairRules& rules) const {
-  const auto encode = [&](const Json& /*row*/, Fields& read, int64_t index, RecordWriter& writer) {
+  const auto encode = [&](const Json& /*row*/, Fields& read, int64_t index) {
     Pair pair = pair_of(read, encoder_, rules);
     pair.row = index;
-    writer.add(to_wire(pair));
+    return std::array{std::move(pair)};
   };
   const Json key{"pairs", rules.scores_whole, or_null(rules.padding)};
-  return with_warnings(Records<Pair>(load(specs, access_for(use), key, encode)));
+  return load<Pair>(specs, access_for(use), key, encode);
 }
 
 Records<Prompt> DataLoader::prompts(const std::vector<std::string>& specs, RowUse use,
                                     const PromptRules& rules) const {
   RowAccess access = access_for(use);
   access.own_keys = {rules.input_key, rules.label_key};
-  const auto encode = [&](const Json& row, Fields& read, int64_t index, RecordWriter& writer) {
-    writer.add(to_wire(prompt_of(row, read, index, encoder_, rules)));
-    if (!rules.passes_on_columns) return;
+  const auto encode = [&](const Json& row, Fields& read, int64_t index) {
+    std::array prompt{prompt_of(row, read, index, encoder_, rules)};
+    if (!rules.passes_on_columns) return prompt;
     for (const std::string& key : read.unread()) read.read(key);
+    return prompt;
   };
   const Json key{"prompts",
                  rules.needs_label,
@@ -95,36 +168,9 @@ Records<Prompt> DataLoader::prompts(const std::vector<std::string>& specs, RowUs
                  rules.needs_prompt,
                  rules.keeps_messages,
                  rules.tools};
-  auto prompts = with_warnings(Records<Prompt>(load(specs, access, key, encode)));
+  auto prompts = load<Prompt>(specs, access, key, encode);
   keep_short(prompts, rules.max_length);
   return prompts;
-}
-
-std::shared_ptr<const RecordFile> DataLoader::load(const std::vector<std::string>& specs,
-                                                   const RowAccess& access, const Json& rules,
-                                                   const EncodeRow& encode) const {
-  if (!world_.leads()) return on_every_rank(nullptr, world_);
-  const Rows rows(specs, access);
-  const auto fill = [&](RecordWriter& writer) {
-    Stopwatch watch;
-    std::set<std::string> unused;
-    RowCount count = for_each_row(rows, bad_rows_, [&](const Json& row, int64_t index) {
-      const Json as_then = has_first_rules_ ? under_first_rules(row, access.own_keys) : Json();
-      Fields read(has_first_rules_ ? as_then : row);
-      encode(row, read, index, writer);
-      for (const std::string& key : read.unread()) {
-        if (unused.size() < kMostKeysNamed) unused.insert(to_text(key));
-      }
-      if (watch.seconds() < kSecondsBetweenCounts) return;
-      note("tokenising: {} so far", counted(index + 1, "row"));
-      watch = {};
-    });
-    count.unused_keys.assign(unused.begin(), unused.end());
-    writer.add(to_wire(count));
-  };
-  const Json key{files_.build(),  rows.identity(), encoder_.identity(), rules, bad_rows_ == BadRows::kSkip,
-                 has_first_rules_};
-  return on_every_rank(cached_records(files_.cache_folder() / "tokens", key, fill), world_);
 }
 
 }  // namespace onefold

@@ -22,10 +22,14 @@ class DataLoader {
   Records<Prompt> prompts(const std::vector<std::string>& specs, RowUse use, const PromptRules& rules) const;
 
  private:
-  using EncodeRow = std::function<void(const Json& row, Fields& read, int64_t index, RecordWriter&)>;
+  // Gives the row's images.
+  using EncodeRow = std::function<Images(const Json& row, Fields& read, int64_t index)>;
 
-  std::shared_ptr<const RecordFile> load(const std::vector<std::string>& specs, const RowAccess& access,
-                                         const Json& rules, const EncodeRow& encode) const;
+  RowCount encode_rows(const Rows& rows, const RowAccess& access, const EncodeRow& encode) const;
+  // `encode` takes a row, its fields and its number, and gives a list of T.
+  template <typename T>
+  Records<T> load(const std::vector<std::string>& specs, const RowAccess& access, const Json& rules,
+                  const auto& encode) const;
 
   RowAccess access_for(RowUse use) const;
 

@@ -4,6 +4,7 @@
 #include "base/hash.h"
 #include "base/log.h"
 #include "cli/option.h"
+#include "model/families/vision.h"
 
 namespace onefold {
 namespace {
@@ -44,7 +45,48 @@ ModelSource::ModelSource(const ModelOptions& options, Files& files, bool with_we
       options.adapter.empty() ? fs::path() : locate("--adapter", options.adapter, options.hub, files, true);
   fit_context(adapter);
   fit_head(adapter);
+  if (const ImageOptions& images = options.images; images.max_pixels && images.min_pixels > images.max_pixels)
+    refuse("--min-pixels is above --max-pixels; lower it");
+  if (options.images.trains_any() || (!adapter.empty() && adapts_the_tower(adapter))) see_images();
   if (!adapter.empty()) adapter_.emplace(adapter, spec());
+}
+
+ImageRules ModelSource::image_rules() const try {
+  const ImageOptions& given = options_.images;
+  if (given.is_off) refuse("this job reads only text");
+  const VisionSpec vision = pretrained_.vision();
+  const Json settings = pretrained_.preprocessor();
+  ImageRules rules = read_image_rules(settings.is_null() ? usual_preprocessor() : settings, vision);
+  rules.min_pixels = given.min_pixels.value_or(rules.min_pixels);
+  rules.max_pixels = given.max_pixels.value_or(rules.max_pixels);
+  rules.allows_urls = given.allows_urls;
+  return rules;
+} catch (const Refusal& error) {
+  // It concerns only a job that has images.
+  return {.obstacle = error.what()};
+}
+
+void ModelSource::see_images() {
+  if (spec().vision) return;
+  try {
+    pretrained_.add_tower(!options_.images.freezes_blocks, !options_.images.freezes_mergers);
+  } catch (const Refusal& error) {
+    refuse("{} {} is needed with its vision tower, and {}", options_.option, options_.model, error.what());
+  }
+  if (!pretrained_.folder().empty() && pretrained_.preprocessor().is_null())
+    warn("{} has no preprocessor_config.json, so images are prepared as for the published Qwen3.5",
+         options_.model);
+  weights_.reset();
+}
+
+bool ModelSource::has_weights_of_a_tower() const {
+  return options_.random_init || std::ranges::any_of(pretrained_.open_weights().names(), is_of_vision);
+}
+
+ImageStores ModelSource::image_stores() {
+  if (spec().vision && !images_.pixels)
+    images_ = {std::make_shared<PixelLoader>(files_.image_codec()), std::make_shared<FeatureCache>()};
+  return images_;
 }
 
 // An adapter has no config of its own, and means something else without the scaling that it was trained with.
@@ -85,13 +127,19 @@ std::optional<LoraSpec> ModelSource::adapter_spec() const {
 }
 
 Encoder ModelSource::make_encoder(const TextOptions& text, std::optional<int64_t> most_tokens) const {
-  EncoderConfig config{spec().vocabulary,
-                       pretrained_.end_tokens(),
-                       text.apply_chat_template,
-                       text.template_variables,
-                       text.system,
-                       most_tokens,
-                       /*checks_tool_calls=*/!text.has_first_rules()};
+  EncoderConfig config{
+      spec().vocabulary,
+      pretrained_.end_tokens(),
+      text.apply_chat_template,
+      text.template_variables,
+      text.system,
+      most_tokens,
+      /*checks_tool_calls=*/!text.has_first_rules(),
+      {text.has_third_rules()
+           ? image_rules()
+           : ImageRules{.obstacle = "a run begun under this --rules-version reads only text"},
+       [&files = files_]() -> ImageCodec& { return files.image_codec(); }}};
+  config.trains_as_prompted = text.has_third_rules();
   if (text.enable_thinking) config.template_variables["enable_thinking"] = *text.enable_thinking;
   return {pretrained_.has_tokenizer() ? files_.load_tokenizer(pretrained_.folder(), !text.has_first_rules())
                                       : nullptr,
@@ -148,7 +196,7 @@ WeightSource ModelSource::weights_for(const Decoder& model) {
 
 std::unique_ptr<Decoder> ModelSource::load(const std::optional<LoraSpec>& lora, Trainable trainable,
                                            const Mesh& mesh) {
-  auto model = std::make_unique<Decoder>(spec(), lora, trainable, Placement{mesh});
+  auto model = std::make_unique<Decoder>(spec(), lora, trainable, Placement{mesh}, image_stores());
   model->parameters().load(weights_for(*model));
   return model;
 }

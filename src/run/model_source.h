@@ -14,6 +14,17 @@ namespace onefold {
 // What a command needs a model's head to give.
 enum class Head : uint8_t { kLogits, kScore, kScoreOrNew, kAny };
 
+struct ImageOptions {
+  bool trains_any() const { return !freezes_blocks || !freezes_mergers; }
+
+  std::optional<int64_t> min_pixels;
+  std::optional<int64_t> max_pixels;
+  bool allows_urls = false;
+  bool freezes_blocks = true;
+  bool freezes_mergers = true;
+  bool is_off = false;
+};
+
 struct ModelOptions {
   std::string model;
   std::string adapter;
@@ -24,11 +35,14 @@ struct ModelOptions {
   int64_t seed = 42;
   Head head = Head::kLogits;
   std::string option = "--model";  // that named it
+  ImageOptions images;
 };
 
 struct TextOptions {
   BadRows bad_rows() const { return skip_bad_rows ? BadRows::kSkip : BadRows::kRefuseAndOfferSkip; }
-  bool has_first_rules() const { return rules_version < kRulesVersion; }
+  bool has_first_rules() const { return rules_version == 1; }
+  // Earlier runs read only text, and trained what the template printed of a whole conversation.
+  bool has_third_rules() const { return rules_version >= 3; }
 
   std::string system;
   bool apply_chat_template = true;
@@ -54,6 +68,14 @@ class ModelSource {
   std::optional<DType> adapter_dtype() const {
     return adapter_ ? std::optional(adapter_->dtype()) : std::nullopt;
   }
+
+  ImageRules image_rules() const;
+  // From now on the spec has the vision tower. That is so from the start where the options train it, or the
+  // adapter adapts it.
+  void see_images();
+  bool has_weights_of_a_tower() const;
+  // For a Decoder of this spec.
+  ImageStores image_stores();
 
   Encoder make_encoder(const TextOptions& text, std::optional<int64_t> most_tokens = {}) const;
   // It finds data sets on the model's hub.
@@ -87,6 +109,7 @@ class ModelSource {
   std::string name_;  // as an adapter's config gives it
   Pretrained pretrained_;
   std::optional<PeftAdapter> adapter_;
+  ImageStores images_;
   std::optional<PretrainedWeights> weights_;  // opened on first use
 };
 

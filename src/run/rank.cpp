@@ -47,14 +47,14 @@ void check_same_options(const World& world, const CommandLine& line) {
 
 // The CPU's kernels are our own, and the tests check them. What fails on one rank is off on all, since they
 // replay their collectives together.
-void qualify_accelerator(const World& world, const Ranks& ranks, const BackendRequest& device, Host& host) {
+void qualify_accelerator(const World& world, const Ranks& ranks, const BackendRequest& device, Host& host,
+                         const Kernels& offered = backend().kernels()) {
   if (backend().profile().is_host()) return;
-  const Kernels offered = backend().kernels();
   Verdicts failures = qualify(offered, {device}, host);
   std::erase_if(failures, [](const auto& verdict) { return verdict.second.passed(); });
   failures = world.to_leader(std::move(failures));
   failures = world.from_leader([&] { return std::move(failures); });
-  backend().set_kernels(without(offered, failed_among(failures)));
+  backend().set_kernels(without(backend().kernels(), failed_among(failures)));
 
   std::set<std::string> seen;
   std::vector<std::string> problems;
@@ -130,7 +130,8 @@ bool hand_over_to_launcher(const Ranks& ranks, const ModelSpec& spec, const Comm
 }
 
 Rank::Rank(const Ranks& ranks, const ModelSpec& spec, const CommandLine& line, Cluster& cluster)
-    : backend_(open_device(ranks, spec, cluster)),
+    : ranks_(ranks),
+      backend_(open_device(ranks, spec, cluster)),
       world_(connect(ranks.place, cluster)),
       device_(backend().profile()),
       line_(line.with({{"dtype", dtype_name(backend().dtype())},
@@ -162,6 +163,18 @@ Rank::Rank(const Ranks& ranks, const ModelSource& source, const CommandLine& lin
       !world_.any(!backend().kernels().token_scores || !backend().kernels().logits_gradient);
   device_.replays_graphs = static_cast<bool>(backend().kernels().graphs);
   note("kernels  {}", summary_of(backend().kernels()));
+}
+
+void Rank::see_images(int64_t largest_image, ModelSource& source, Host& host) const {
+  if (largest_image == 0 && source.options().images.trains_any())
+    refuse(
+        "no row has an image, so the vision tower cannot be trained; leave --freeze-vit and --freeze-aligner "
+        "on");
+  if (largest_image == 0) return;
+  source.see_images();
+  BackendRequest device = ranks_.device_for(source.spec());
+  device.sizes.decodes = false;
+  qualify_accelerator(world_, ranks_, device, host, {.image_attention = backend().kernels().image_attention});
 }
 
 }  // namespace onefold

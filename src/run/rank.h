@@ -29,6 +29,10 @@ class Rank {
   // For a command that loads no model, and qualifies the kernels itself.
   Rank(const Ranks& ranks, const ModelSpec& spec, const CommandLine& line, Cluster& cluster);
 
+  // Once the data is read: gives the model its tower if there is any image, and qualifies the tower's kernel.
+  // Every rank makes the call.
+  void see_images(int64_t largest_image, ModelSource& source, Host& host) const;
+
   const World& world() const { return world_; }
   // The least memory of any rank, so that all choose the same sizes.
   const DeviceProfile& device() const { return device_; }
@@ -36,6 +40,7 @@ class Rank {
   const CommandLine& line() const { return line_; }
 
  private:
+  Ranks ranks_;
   BackendScope backend_;
   World world_;
   DeviceProfile device_;

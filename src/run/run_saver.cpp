@@ -98,6 +98,7 @@ Json RunSaver::state_of(const RunProgress& progress, const Job& job) const {
              {"job", job.state()}};
   for (const TensorSource& tensor : contents.carried) state["carried"].push_back(tensor.name);
   if (!contents.rope_override.is_null()) state["rope_scaling"] = contents.rope_override;
+  if (parts_.model.spec().vision) state["has_tower"] = true;
   if (parts_.model.lora()) state["adapter"] = contents.adapter_config;
   if (const auto& best = progress.best)
     state["best"] = {

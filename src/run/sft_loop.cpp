@@ -1,24 +1,30 @@
 #include "run/sft_loop.h"
 
-#include <deque>
-
 #include "train/scorer.h"
 
 namespace onefold {
 
+SftLoop::Step SftLoop::load(int64_t number) {
+  Step step;
+  for (const int64_t sample : order_.batch(number, batch_size_)) {
+    const Pack rows = data_.rows_of(sample);
+    for (const int64_t row : rows) {
+      step.samples.push_back(sample_of(step.examples.emplace_back(data_.training[row])));
+      step.samples.back().continues_pack = row != rows.front();
+    }
+  }
+  return step;
+}
+
 void SftLoop::train() {
   while (run_.begin_step()) {
-    std::deque<Example> examples;  // which the samples view
-    std::vector<Sample> samples;
-    for (const int64_t sample : order_.batch(run_.steps_done() + 1, batch_size_)) {
-      const Pack rows = data_.rows_of(sample);
-      for (const int64_t row : rows) {
-        const Example& example = examples.emplace_back(data_.training[row]);
-        samples.push_back({example.tokens, example.is_target, {}, row != rows.front()});
-      }
+    const Step step = load(run_.steps_done() + 1);
+    if (run_.model().spec().vision) {
+      run_.expect(step.samples);
+      run_.expect(load(run_.steps_done() + 2).samples);
     }
-    CrossEntropy objective(count_targets(samples));
-    run_.accumulate(samples, objective);
+    CrossEntropy objective(count_targets(step.samples));
+    run_.accumulate(step.samples, objective);
     run_.end_step(run_.apply());
   }
 }
@@ -33,8 +39,7 @@ Json SftLoop::evaluate() {
     std::deque<Example> examples;
     std::vector<Sample> samples;
     for (int64_t row = done; row < std::min(done + kValidationRowsAtOnce, rows.size()); ++row) {
-      const Example& example = examples.emplace_back(rows[row]);
-      samples.push_back({example.tokens, example.is_target});
+      samples.push_back(sample_of(examples.emplace_back(rows[row])));
     }
     const Tensor logprobs = score_samples(run_.model(), samples, run_.limit()).logprobs;
     sum -= logprobs.sum().item<double>();

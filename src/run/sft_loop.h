@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deque>
+
 #include "data/order.h"
 #include "run/sft_data.h"
 #include "run/training_run.h"
@@ -15,6 +17,13 @@ class SftLoop final : public Job {
   Json evaluate() override;
 
  private:
+  struct Step {
+    std::deque<Example> examples;
+    std::vector<Sample> samples;  // views of them
+  };
+
+  Step load(int64_t number);
+
   TrainingRun& run_;
   const SftData& data_;
   DataOrder order_;

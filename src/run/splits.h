@@ -28,6 +28,11 @@ struct Splits {
     if (validation) keep_trainable(*validation, options.max_length);
   }
 
+  // In tokens; 0 if no row has one.
+  int64_t largest_image() const {
+    return std::max(training.source().largest_image, validation ? validation->source().largest_image : 0);
+  }
+
   Records<T> training;
   std::optional<Records<T>> validation;
 

@@ -115,6 +115,10 @@ void TrainingRun::end_step(const Json& of_job) {
   metrics["perf/step_time"] = seconds;
   metrics["perf/tokens_per_s"] = ratio(member_or(metrics, "perf/tokens", 0.0), seconds);
   metrics["perf/peak_memory"] = world().max(backend().peak_memory());
+  if (const auto pixels = model_->image_stores().pixels) {
+    const Shape by_rank = world().to_leader(Shape{pixels->count_taken()});
+    metrics["perf/encoded_images"] = std::reduce(by_rank.begin(), by_rank.end());
+  }
   judge_step(metrics);
   host_.console.progress("step", step, config_.total_steps(), status_line(metrics, config_.headline_metric));
   progress_.last_metrics = metrics;
@@ -155,6 +159,10 @@ void TrainingRun::close_step() {
   if (progress_.non_finite_streak > 0 || (!save_due && !better)) return;
   if (const std::string fault = try_saving(better); !fault.empty())
     warn("step {} is not saved: {}", step, fault);
+}
+
+void TrainingRun::expect(Samples all) const {
+  for (const Sample& sample : trainer_->own_passes(all).samples) model_->expect(sample.images);
 }
 
 void TrainingRun::accumulate(Samples all, Objective& objective) {

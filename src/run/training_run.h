@@ -37,6 +37,9 @@ class TrainingRun {
   // Only records them, for a step after which the job fails.
   void abandon_step(const Json& of_job);
 
+  // Has the images of this rank's share decoded in the background.
+  void expect(Samples all) const;
+
   // Between those, a step makes one call of apply() or skip(); see Trainer.
   void accumulate(Samples all, Objective& objective);
   void accumulate(const Passes& own, const PartFacts& all, Objective& objective, bool is_last);

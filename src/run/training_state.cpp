@@ -51,7 +51,8 @@ std::vector<StateTensor> buffer_tensors(const Parameters& parameters) {
 
 void restore_buffers(const Checkpoint& checkpoint, const Parameters& parameters) {
   for (const Parameter* buffer : parameters.of_kind(ParameterKind::kBuffer)) {
-    if (buffer->is_held())
+    // A run may be resumed with images in its validation set alone, and its frozen tower is then the model's.
+    if (buffer->is_held() && (!is_of_vision(buffer->name) || checkpoint.contains(kBuffers + buffer->name)))
       fill_from(source_of(checkpoint, kBuffers), *buffer, parameters.shard_of(*buffer), buffer->weight.value);
   }
 }

@@ -76,11 +76,14 @@ const AgentEpisode::Node* AgentEpisode::longest_match(const std::vector<std::str
 void AgentEpisode::accept(int64_t number, const std::string& body) {
   ApiRequest request = ApiRequest::parse(body, /*is_chat=*/true, dialogue());
   if (request.choices > 1) refuse(R"("n" must be 1 in an episode; ask once for each answer)");
+  if (!request.image_parts.empty())
+    refuse("an agent cannot bring images; keep the {} tags of its prompt, which stand for the row's",
+           kImageTag);
   const Json& messages = request.prompt;
   const Node* const node = longest_match(history_of(request.variables, messages));
   GroupRequest* turn = nullptr;
   if (node == nullptr) {
-    turn = ask_for_turn(std::nullopt, request.prompt_tokens(dialogue()));
+    turn = ask_for_turn(std::nullopt, request.prompt_tokens(dialogue(), start().draw.prompt->images));
   } else {
     const auto news = messages.begin() + std::ssize(node->history) - 1;
     turn = ask_for_turn(node->place,
@@ -95,7 +98,8 @@ void AgentEpisode::accept(int64_t number, const std::string& body) {
   turn->max_new_tokens = std::min(turn->max_new_tokens, request.max_tokens.value_or(turn->max_new_tokens));
   turn->stop_strings = request.stop_strings();
   turn->ignores_stop_tokens = request.ignores_stop_tokens;
-  reply_.emplace(number, std::move(request), turn->prompt, dialogue(), start().setup.model_name);
+  reply_.emplace(number, std::move(request), plain_ids(turn->prompt, turn->images), dialogue(),
+                 start().setup.model_name);
 }
 
 void AgentEpisode::on_turn(Trajectory turn) {

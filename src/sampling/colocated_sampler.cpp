@@ -26,9 +26,11 @@ std::unique_ptr<Decoder> ColocatedSampler::resharded_model() {
   if (mesh_.layout() == model_.mesh().layout()) return nullptr;
   if (mesh_.layout().has_shards_of(model_.mesh().layout())) {
     return std::make_unique<Decoder>(model_.spec(), model_.lora(), Trainable::kNothing,
-                                     Placement{.mesh = mesh_, .lender = &model_.parameters()});
+                                     Placement{.mesh = mesh_, .lender = &model_.parameters()},
+                                     model_.image_stores());
   }
-  auto copy = std::make_unique<Decoder>(model_.spec(), model_.lora(), Trainable::kNothing, Placement{mesh_});
+  auto copy = std::make_unique<Decoder>(model_.spec(), model_.lora(), Trainable::kNothing, Placement{mesh_},
+                                        model_.image_stores());
   if (!resharding_)
     resharding_.emplace(mesh_.all(), PlacedModel{model_.parameters()}, PlacedModel{copy->parameters()});
   resharding_->run(model_.parameters(), copy->parameters());

@@ -25,6 +25,7 @@ std::unique_ptr<Episode> Episode::open(const Start& start) {
 }
 
 GroupRequest& Episode::ask(TokenIds context, int64_t new_tokens) {
+  Images images = images_in(context, start_.draw.prompt->images);
   return outbox_.request.emplace(GroupRequest{.prompt_index = start_.draw.prompt->index,
                                               .group = start_.draw.group,
                                               .prompt = std::move(context),
@@ -32,7 +33,8 @@ GroupRequest& Episode::ask(TokenIds context, int64_t new_tokens) {
                                               .key = start_.draw.key,
                                               .rule = start_.config.sampling.rule,
                                               .first_sample = start_.sample,
-                                              .id = start_.id});
+                                              .id = start_.id,
+                                              .images = std::move(images)});
 }
 
 }  // namespace onefold

@@ -86,6 +86,9 @@ void EpisodeDriver::empty_outbox(int64_t id) {
   const auto group = groups_.find(ticket);
   open_.erase(id);
   AnswerGroup& ended = group->second.ended;
+  const Images& images = group->second.draw.prompt->images;
+  result->images = images_in(result->tokens, images);
+  for (Trajectory& branch : result->branches) branch.images = images_in(branch.tokens, images);
   ended.push_back(std::move(*result));
   if (std::ssize(ended) < group->second.config.answers) return;
   std::ranges::sort(ended, {}, &Trajectory::sample);

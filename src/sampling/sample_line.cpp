@@ -5,8 +5,6 @@
 namespace onefold {
 namespace {
 
-Json ids_of(std::span<const TokenId> ids) { return TokenIds(ids.begin(), ids.end()); }
-
 // One value for each token of the response, from one for each that was sampled. The others get 0 or, if they
 // `take_next`, that of the next sampled token.
 template <typename T>
@@ -29,9 +27,12 @@ Json line_of(const Trajectory& branch, const Trajectory& whole, const Prompt& pr
             {"finish_reason", branch.truncated() ? "length" : "stop"},
             {"reward", or_null(whole.shaped_reward())},
             {"rewards", whole.rewards_by_name},
-            {"prompt_ids", ids_of(branch.prompt())},
-            {"response_ids", ids_of(branch.response())},
+            {"prompt_ids", plain_ids(branch.prompt(), branch.images)},
+            {"response_ids", plain_ids(branch.response(), branch.images)},
             {"logprobs", by_token(branch, branch.logprobs)}};
+  for (const Image& image : branch.images)
+    line["images"].push_back(image.path.empty() ? formatted("embedded image {:016x}", image.digest)
+                                                : image.path);
   if (!branch.cutoffs.empty()) line["cutoffs"] = by_token(branch, branch.cutoffs);
   if (!branch.is_episode()) return line;
 

@@ -25,7 +25,7 @@ void ToolEpisode::call(const char* action, Awaited awaited, Json message) {
 void ToolEpisode::begin(const Json& reset) {
   messages_ = reset["messages"];
   if (!member(reset, "tools").empty()) variables_["tools"] = reset["tools"];
-  go_on(dialogue().opening(messages_, variables_));
+  go_on(dialogue().opening(messages_, variables_, start().draw.prompt->images));
 }
 
 void ToolEpisode::go_on(const TokenIds& tokens) {

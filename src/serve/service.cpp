@@ -59,7 +59,16 @@ Order Service::accept(const Json& message) {
   const int64_t number = message["request"];
   ApiRequest request = ApiRequest::parse(message["body"], message["is_chat"], dialogue_);
   if (request.choices > config_.most_choices) refuse(R"("n" may be at most {})", config_.most_choices);
-  TokenIds prompt = request.prompt_tokens(dialogue_);
+  if (!request.image_parts.empty() && !config_.sees_images)
+    refuse("{} is an image, and this server reads only text", request.image_parts.front().where);
+  Images images;
+  int64_t image_tokens = 0;
+  for (const ImageSource& part : std::exchange(request.image_parts, {})) {
+    images.push_back(dialogue_.encoder().images().read(part, /*folder=*/std::nullopt));
+    image_tokens += images.back().tokens();
+    if (image_tokens > config_.longest_sequence) throw TextTooLong(image_tokens);
+  }
+  const TokenIds prompt = request.prompt_tokens(dialogue_, images);
   const int64_t room = config_.longest_sequence - std::ssize(prompt);
   if (room < request.max_tokens.value_or(1)) {
     throw ContextExceeded(formatted(
@@ -78,14 +87,15 @@ Order Service::accept(const Json& message) {
                                 .ignores_stop_tokens = request.ignores_stop_tokens,
                                 .stop_strings = request.stop_strings(),
                                 .streams = request.streams,
-                                .shared_tokens = dialogue_.shared_length(prompt)}};
+                                .shared_tokens = dialogue_.shared_length(prompt),
+                                .images = images_in(prompt, images)}};
   loads_[order.replica] += request.choices;
   numbers_[next_id_] = number;
   next_id_ += request.choices;
-  pending_.emplace(number,
-                   Pending{{number, std::move(request), std::move(prompt), dialogue_, config_.model_name},
-                           order.request.id,
-                           order.replica});
+  pending_.emplace(
+      number, Pending{{number, std::move(request), plain_ids(prompt, images), dialogue_, config_.model_name},
+                      order.request.id,
+                      order.replica});
   return order;
 }
 

@@ -15,6 +15,7 @@ class Service : NonCopyable {
     int64_t longest_sequence = 0;
     int64_t most_choices = 1;
     int64_t seed = 0;  // for requests that have none
+    bool sees_images = false;
   };
 
   Service(Config config, const Dialogue& dialogue, Mailbox& endpoint)

@@ -23,7 +23,7 @@ std::span<const TokenId> inputs_of(const Sample& sample) {
 // A token that predicts a target is never shared, so that every target has a row of its own.
 int64_t shared_prefix(const Sample& previous, const Sample& sample, int64_t choices_per_token) {
   const auto context = sample.context();
-  int64_t length = std::ranges::mismatch(context, inputs_of(previous)).in1 - context.begin();
+  int64_t length = common_prefix_length(context, inputs_of(previous));
   if (!sample.routes.empty()) {
     length =
         std::min(length, (std::ranges::mismatch(sample.routes, previous.routes).in1 - sample.routes.begin()) /
@@ -50,7 +50,7 @@ std::vector<Segment> segments_of(const ModelSpec& spec, Samples samples, bool ha
         !has_dropout && i > 0 ? shared_prefix(samples[i - 1], samples[i], spec.choices_per_token()) : 0;
     if (is_recurrent && shared > 0 && !can_branch(samples[i - 1], segments.back(), samples[i], shared))
       shared = 0;
-    segments.push_back({inputs_of(samples[i]).subspan(shared), shared});
+    segments.push_back({inputs_of(samples[i]).subspan(shared), shared, samples[i].images});
     least_tokens -= std::ssize(segments.back().tokens);
   }
   for (; least_tokens > 0; --least_tokens) segments.push_back({std::span(&kFiller, 1)});
@@ -128,7 +128,8 @@ void MicroBatch::locate_targets() {
       work_.attended_pairs += next_position;
       if (samples[i].is_target[next_position] == 0) continue;
       predictors.push_back(row);
-      target_tokens.push_back(samples[i].tokens[next_position]);
+      const TokenId target = samples[i].tokens[next_position];
+      target_tokens.push_back(is_mark(target) ? samples[i].images.front().placeholder : target);
     }
     key_rows.insert(key_rows.end(), row_of_position.begin(), row_of_position.end());
     target_cutoffs.insert(target_cutoffs.end(), samples[i].cutoffs.begin(), samples[i].cutoffs.end());

@@ -71,6 +71,9 @@ class Stage {
 
 void run_pipeline(const Decoder& model, const std::vector<Share>& shares, const StageWork& work,
                   std::optional<RandomKey> dropout_key) {
+  for (const Share& share : shares) {
+    for (const Sample& sample : share.samples) model.expect(sample.images);
+  }
   Stage stage(model, work);
   for (const Share& share : shares) {
     stage.receive(

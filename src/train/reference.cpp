@@ -4,8 +4,9 @@
 
 namespace onefold {
 
-Reference::Reference(ModelSpec spec, const WeightSource& weights, const Mesh& mesh, bool offloads)
-    : spec_(std::move(spec)), mesh_(mesh) {
+Reference::Reference(ModelSpec spec, const WeightSource& weights, const Mesh& mesh, bool offloads,
+                     ImageStores images)
+    : spec_(std::move(spec)), mesh_(mesh), images_(std::move(images)) {
   const std::shared_ptr<Decoder> model = allocate();
   model->parameters().load(weights);
   if (!offloads) {
@@ -26,7 +27,7 @@ Reference::Reference(const Decoder& trained)
       resident_{{std::shared_ptr<void>(), &trained}, {.use_adapters = false}} {}
 
 std::shared_ptr<Decoder> Reference::allocate() const {
-  return std::make_shared<Decoder>(spec_, std::nullopt, Trainable::kNothing, Placement{mesh_});
+  return std::make_shared<Decoder>(spec_, std::nullopt, Trainable::kNothing, Placement{mesh_}, images_);
 }
 
 Reference::Loaded Reference::load() const {

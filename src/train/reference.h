@@ -15,7 +15,8 @@ class Reference {
   };
 
   // With weights of its own. If it `offloads`, they are in host memory between uses.
-  Reference(ModelSpec spec, const WeightSource& weights, const Mesh& mesh, bool offloads);
+  Reference(ModelSpec spec, const WeightSource& weights, const Mesh& mesh, bool offloads,
+            ImageStores images = {});
   // For LoRA, where the base without its adapter is frozen. Takes no memory.
   explicit Reference(const Decoder& trained);
 
@@ -28,6 +29,7 @@ class Reference {
 
   ModelSpec spec_;
   const Mesh& mesh_;
+  ImageStores images_;
   Loaded resident_;
   std::map<std::string, Tensor> offloaded_;  // this rank's shards
 };

@@ -4,7 +4,7 @@
 #include <optional>
 #include <span>
 
-#include "base/numbers.h"
+#include "data/image.h"
 
 namespace onefold {
 
@@ -25,7 +25,13 @@ struct Sample {
   std::span<const uint16_t> routes;    // the experts to replay, token after token; or none
   std::optional<int64_t> identity;     // keys its dropout; by default, its place in the step does
   bool completes_pair = false;         // always in the same pass as the sample before it
+  std::span<const Image> images;
 };
+
+// Of an Example, or of anything with the same three members.
+Sample sample_of(const auto& example) {
+  return {.tokens = example.tokens, .is_target = example.is_target, .images = example.images};
+}
 
 using Samples = std::span<const Sample>;
 

@@ -13,6 +13,7 @@ void WeightProbe::offer(Samples samples) {
   if (!empty() && best.targets() <= sample().targets()) return;
   tokens_.assign(best.tokens.begin(), best.tokens.end());
   is_target_.assign(best.is_target.begin(), best.is_target.end());
+  images_.assign(best.images.begin(), best.images.end());
 }
 
 double WeightProbe::surprise(const Decoder& model, const MicroBatchLimit& limit, double temperature) const {
@@ -22,7 +23,7 @@ double WeightProbe::surprise(const Decoder& model, const MicroBatchLimit& limit,
 double WeightProbe::gradient_norm(Trainer& trainer) const {
   constexpr int64_t kTokens = 16;
   return trainer.gradient_norm_on(
-      {tokens_.begin(), tokens_.begin() + std::min(kTokens, std::ssize(tokens_))});
+      plain_ids(std::span(tokens_).first(std::min(kTokens, std::ssize(tokens_))), images_));
 }
 
 // The extremes show a NaN too, and need no copy of the tensor.

@@ -18,10 +18,11 @@ class WeightProbe {
   double gradient_norm(Trainer& trainer) const;
 
  private:
-  Sample sample() const { return {tokens_, is_target_}; }
+  Sample sample() const { return {.tokens = tokens_, .is_target = is_target_, .images = images_}; }
 
   TokenIds tokens_;
   std::vector<uint8_t> is_target_;
+  Images images_;
 };
 
 bool are_finite(const Parameters& parameters);

@@ -15,6 +15,7 @@ import transformers  # noqa: E402
 from callers import make_caller  # noqa: E402
 from helpers import make_model, ragged_rows, write_rows  # noqa: E402
 from oracles import OPTIMIZER, TEMPERATURE  # noqa: E402
+from pictures import make_seeing_model  # noqa: E402
 from processes import make_two_hosts, starter  # noqa: E402
 from stand_ins.ascend.stand_in import AscendStandIn  # noqa: E402
 from stand_ins.cuda.stand_in import CudaStandIn  # noqa: E402
@@ -28,6 +29,11 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def model_of(tmp_path_factory):
     return functools.cache(lambda family: make_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    return functools.cache(lambda family: make_seeing_model(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture

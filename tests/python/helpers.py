@@ -162,7 +162,13 @@ def make_model(folder, family, multimodal=False, seed=0, **changes):
             vision_config=vision | {"num_position_embeddings": 4, "patch_size": 2},
             tie_word_embeddings=config.tie_word_embeddings,
         )
-    model = model_class(config).from_config(config)
+    model = randomize(model_class(config).from_config(config), seed)
+    model.save_pretrained(folder, max_shard_size="100KB" if family == "llama" else "1GB")
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def randomize(model, seed):
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         # Decays from slow to fast, so that a state outlives a chunk.
@@ -171,9 +177,7 @@ def make_model(folder, family, multimodal=False, seed=0, **changes):
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(0, 0.2, generator=generator)
-    model.save_pretrained(folder, max_shard_size="100KB" if family == "llama" else "1GB")
-    tokenizer.save_pretrained(folder)
-    return folder
+    return model
 
 
 def model_class(config):

@@ -16,6 +16,7 @@ from helpers import (
     write_rows,
 )
 from onefold.recipes import arithmetic, quickstart
+from pictures import make_seeing_model, pictured_rows
 
 MOE = "qwen3_5_moe_text"
 TENSOR, PIPELINE, EXPERTS = (f"{axis}_model_parallel_size" for axis in ("tensor", "pipeline", "expert"))
@@ -197,6 +198,35 @@ def check_family_by_default(stand_in, family, changes, options, **settings):
     assert_graphs_replayed(stand_in, 1)
     assert_sampler_is_near_trainer(options["output_dir"])
 
+
+def check_images(stand_in, folder, reward, family, layout, **settings):
+    """A round with a trained tower gives the CPU's samples and gradients. Without a layout it runs in bf16."""
+    options = {
+        "model": make_seeing_model(folder / family, family, tower={"hidden_size": 32}),
+        "prompt_data": write_rows(folder / "rows.jsonl", pictured_rows(folder)[2:4]),
+        "custom_rm_path": reward,
+        "output_dir": folder / "run",
+        "num_rollout": 1,
+        "rollout_max_response_len": 4,
+        "rollout_batch_size": 2,
+        "n_samples_per_prompt": 2,
+    }
+    if layout:
+        options |= EXACT | {"freeze_vit": False, "freeze_aligner": False}
+        onefold.grpo(**options | {"output_dir": folder / "cpu"})
+    report = run_on(stand_in, "grpo", options | layout, cards=2 if layout else 1, **settings).stderr
+    assert_nothing_fell_back(stand_in, report)
+    if layout:
+        assert_same_samples(folder / "run", folder / "cpu", 1)
+        assert_same_gradients(folder / "run", folder / "cpu")
+    else:
+        assert_sampler_is_near_trainer(folder / "run")
+
+
+IMAGE_JOBS = [
+    pytest.param("qwen3_vl", {TENSOR: 2}, id="trained"),
+    pytest.param("qwen3_5", {}, id="frozen, in bf16", marks=_THOROUGH),
+]
 
 GYM = """
 class Echo:

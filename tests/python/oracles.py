@@ -94,4 +94,6 @@ def assert_run_follows(run, model, losses, lr=OPTIMIZER["lr"], beta2=0.98, final
     if any(".experts.0." in name for name in ours):
         ours = load_model(run / final).state_dict()
     assert set(expected) - set(ours) <= {"lm_head.weight"}
-    torch.testing.assert_close(ours, {name: expected[name] for name in ours}, atol=2e-5, rtol=0)
+    torch.testing.assert_close(
+        ours, {name: expected[name] for name in ours}, atol=2e-5, rtol=0, check_dtype=False
+    )

@@ -7,9 +7,10 @@ import socket
 import subprocess
 from pathlib import Path
 
+import openai
 import pytest
 
-from helpers import steps_recorded, wait_until
+from helpers import as_arguments, steps_recorded, wait_until
 
 
 @contextlib.contextmanager
@@ -95,3 +96,23 @@ def make_two_hosts(start):
             == 0
         )
     return first, second
+
+
+@contextlib.contextmanager
+def serving(model, **options):
+    process = subprocess.Popen(
+        as_arguments("serve", model=model, port=0, **options), stdout=subprocess.PIPE, text=True
+    )
+    try:
+        url = process.stdout.readline().strip()
+        assert url.startswith("http://127.0.0.1:")
+        client = openai.OpenAI(
+            base_url=url, api_key=options.get("api_key", "none"), max_retries=0, timeout=120
+        )
+        client.process = process
+        yield client
+        process.terminate()
+        assert process.wait(60) == 0
+    finally:
+        process.kill()
+        process.stdout.close()

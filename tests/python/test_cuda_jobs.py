@@ -7,6 +7,7 @@ from helpers import assert_same_samples
 from jobs_on_devices import (
     EXACT,
     FAMILY_JOBS,
+    IMAGE_JOBS,
     MOE,
     TWINS,
     assert_graphs_replayed,
@@ -16,6 +17,7 @@ from jobs_on_devices import (
     check_family,
     check_family_by_default,
     check_further_objectives,
+    check_images,
     check_offload_is_pinned_and_overlapped,
     check_quickstart_grpo,
     check_twin_by_default,
@@ -85,3 +87,8 @@ def test_a_family_gives_the_cpus_samples_and_gradients(cuda, grpo_options, famil
 @pytest.mark.parametrize(("family", "changes", "options"), [job.values[:3] for job in FAMILY_JOBS])
 def test_a_family_runs_in_bf16_by_default(cuda, grpo_options, family, changes, options):
     check_family_by_default(cuda, family, changes, grpo_options | options)
+
+
+@pytest.mark.parametrize(("family", "layout"), IMAGE_JOBS)
+def test_images(cuda, reward_file, family, layout, tmp_path):
+    check_images(cuda, tmp_path, reward_file, family, layout)

@@ -96,6 +96,14 @@ def test_deepseek_trains_the_reasoning_that_its_template_cuts(inspect, model_of,
     assert trained_spans(model, row) == [f"why\n</think>\n\nBETA{load_tokenizer(model).eos_token}"]
 
 
+def test_a_run_that_began_without_that_reasoning_resumes_without_it(model_of, tmp_path):
+    rows = [{"messages": turns("one", "<think>why</think>BETA")}]
+    options = {"model": model_of("deepseek_v3"), "dataset": rows, "output_dir": tmp_path, "train_iters": 2}
+    first = onefold.sft(**options, rules_version=2, exit_interval=1)["metrics"]["train/tokens"]
+    assert onefold.sft(**options, resume=True)["metrics"]["train/tokens"] == first
+    assert onefold.sft(**options | {"output_dir": tmp_path / "new"})["metrics"]["train/tokens"] > first
+
+
 def test_glm_does_not_train_on_a_later_system_message(inspect, model_of):
     model = model_of("glm4_moe_lite")
     messages = [*turns("one", "ALPHA"), {"role": "system", "content": "Be brief"}, *turns("two", "BETA")]
@@ -360,7 +368,10 @@ def test_the_default_length_limit_may_not_cost_much(inspect):
             r'messages\[1\] has no "content"; fix the row or pass --skip',
         ),
         ({"messages": [{"role": "robot", "content": "a"}]}, 'the role "robot"'),
-        ({"messages": turns([{"type": "image"}], "a")}, r'messages\[0\].content has a part of type "image"'),
+        (
+            {"messages": turns([{"type": "image"}], "a")},
+            r"messages\[0\].content is an image, and the model reads only text",
+        ),
         ({"messages": "hello"}, "not a list"),
         ({"instruction": "a"}, 'no "output"'),
         ({"input_ids": [1, 320]}, "holds 320"),

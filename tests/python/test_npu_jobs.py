@@ -11,6 +11,7 @@ from jobs_on_devices import (
     EXACT,
     EXPERTS,
     FAMILY_JOBS,
+    IMAGE_JOBS,
     MOE,
     PIPELINE,
     TENSOR,
@@ -22,6 +23,7 @@ from jobs_on_devices import (
     check_family,
     check_family_by_default,
     check_further_objectives,
+    check_images,
     check_offload_is_pinned_and_overlapped,
     check_quickstart_grpo,
     check_twin_by_default,
@@ -175,3 +177,8 @@ def test_a_family_gives_the_cpus_samples_and_gradients(npu, grpo_options, family
 @pytest.mark.parametrize(("family", "changes", "options"), [job.values[:3] for job in FAMILY_JOBS])
 def test_a_family_runs_in_bf16_by_default(npu, grpo_options, family, changes, options):
     check_family_by_default(npu, family, changes, grpo_options | options)
+
+
+@pytest.mark.parametrize(("family", "layout"), IMAGE_JOBS)
+def test_images(npu, reward_file, family, layout, tmp_path):
+    check_images(npu, tmp_path, reward_file, family, layout, allows=FP32 if layout else ())

@@ -38,3 +38,13 @@ def test_grpo_teaches_the_tiny_model_to_use_its_calculator(seed, tmp_path):
     assert after_grpo > 0.9
     steps = metrics_of(tmp_path / "grpo")
     assert steps[-1]["rollout/tool_calls"] > steps[0]["rollout/tool_calls"] + 0.3
+
+
+@pytest.mark.parametrize("seed", [*(pytest.param(seed, marks=pytest.mark.thorough) for seed in (1, 2)), 3])
+def test_the_tiny_model_learns_to_answer_from_the_picture(seed, tmp_path):
+    before, after_sft, after_grpo = quickstart.run_shapes(tmp_path / "right", seed)
+    assert before < 0.05
+    assert after_sft > 0.4
+    assert after_grpo > max(0.9, after_sft + 0.15)
+    # One of four answers is right, and the standard error over 400 rows is 0.022.
+    assert max(quickstart.run_shapes(tmp_path / "shuffled", seed, is_shuffled=True)) < 0.25 + 3 * 0.022

@@ -1,10 +1,8 @@
 """`serve` through the official client and plain HTTP, and `chat`."""
 
-import contextlib
 import http.client
 import json
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -14,8 +12,9 @@ import torch
 
 import onefold
 from callers import CALLS
-from helpers import as_arguments, edit_json, load_model, load_tokenizer, run_cli, token_logprobs, wait_until
+from helpers import edit_json, load_model, load_tokenizer, run_cli, token_logprobs, wait_until
 from onefold.errors import printable
+from processes import serving
 
 QUESTION = [{"role": "user", "content": "What is the sum? " * 5}]
 TOOLS = [
@@ -26,26 +25,6 @@ TOOLS = [
 ]
 WITH_IDS = {"extra_body": {"return_token_ids": True}}
 ENDLESS = {"messages": QUESTION, "stream": True, "ignore_eos": True}
-
-
-@contextlib.contextmanager
-def serving(model, **options):
-    process = subprocess.Popen(
-        as_arguments("serve", model=model, port=0, **options), stdout=subprocess.PIPE, text=True
-    )
-    try:
-        url = process.stdout.readline().strip()
-        assert url.startswith("http://127.0.0.1:")
-        client = openai.OpenAI(
-            base_url=url, api_key=options.get("api_key", "none"), max_retries=0, timeout=120
-        )
-        client.process = process
-        yield client
-        process.terminate()
-        assert process.wait(60) == 0
-    finally:
-        process.kill()
-        process.stdout.close()
 
 
 @pytest.fixture(scope="module")

@@ -68,6 +68,17 @@ def gradients_of(function, inputs, gradient):
         return torch.autograd.grad(function(*inputs), inputs, gradient.float())
 
 
+# On a card their means and deviations are in fp32, and on the CPU in the input's dtype.
+_WITH_FP32_STATISTICS = (
+    torch.ops.aten.native_layer_norm.default,
+    torch.ops.aten.native_layer_norm_backward.default,
+)
+
+
+def _in_fp32(op):
+    return lambda *args: op(*mapped(lambda x: x.float() if isinstance(x, torch.Tensor) else x, args))
+
+
 @functools.cache
 def _name_of(op):
     return str(op).encode()
@@ -260,7 +271,7 @@ class Shadow(TorchDispatchMode):
         return values
 
     def _compute(self, op, args, kwargs, result):
-        formula = self.formula(op)
+        formula = self.formula(op) or (_in_fp32(op) if op in _WITH_FP32_STATISTICS else None)
         values = (formula or op)(*args, **kwargs)
         for place, value in zip(leaves(result), leaves(values), strict=False):
             if not isinstance(place, torch.Tensor) or value is None or place is value:

@@ -46,6 +46,11 @@ class Files:
     def load_tokenizer(self, folder: Path, applies_config: bool) -> Tokenizer:
         return Tokenizer(folder, applies_config, self._warn)
 
+    def image_codec(self) -> Any:
+        from onefold.data import images
+
+        return images
+
     def load_reward(self, source: str, options: str) -> RewardPool:
         with self._waiting():
             pool = RewardPool(

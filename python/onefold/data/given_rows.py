@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onefold.data.cache import cache_folder
-from onefold.data.tables import as_written
+from onefold.data.tables import as_written, data_url
 from onefold.errors import RefusedError
 
 DATA_OPTIONS = ("dataset", "val_dataset", "prompt_data", "eval_prompt_data", "input")
@@ -65,6 +65,14 @@ def _write(option: str, first: Any, rest: Iterable[Any]) -> Path:
 def _as_json(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, bytes):
+        return data_url(value)
+    if isinstance(value, Path):
+        return str(value.absolute())
+    if hasattr(value, "getbands"):  # Pillow's
+        from onefold.data.images import as_data_url
+
+        return as_data_url(value)
     if hasattr(value, "tolist"):  # NumPy's and torch's
         return value.tolist()
     if hasattr(value, "isoformat"):

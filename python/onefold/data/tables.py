@@ -1,6 +1,7 @@
 """The rows of CSV, TSV, Parquet and Arrow files, each as JSON."""
 
 import ast
+import base64
 import contextlib
 import csv
 import io
@@ -19,6 +20,7 @@ _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"
 _LINES_SEARCHED_FOR_THE_HEADER = 100
 _ROWS_IN_A_BATCH = 64
+_COLUMNS_WITH_IMAGES = ("images", "image", "messages", "conversations", "prompt", "chosen", "rejected")
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _FENCE = re.compile(r"```\w*")
 # NumPy prints no comma between the items of an array. Unclosed strings match too, to keep the time linear.
@@ -193,6 +195,7 @@ class _NestedColumns:
         self._if_messages = [
             name for key in ("prompt", "completion") for name in names if _plain(name) == key
         ]
+        self._with_images = [name for name in names if _plain(name) in _COLUMNS_WITH_IMAGES]
         self._answers = [name for name in names if _plain(name) in ("chosen", "rejected")]
 
     def table_row(self, place: str, row: dict[str, Any]) -> TableRow:
@@ -209,6 +212,8 @@ class _NestedColumns:
             value = _literal(row.get(name))
             if _is_turn(value[0] if isinstance(value, list) and value else value):
                 row[name] = value
+        for name in row.keys() & self._with_images:
+            row[name] = _with_data_urls(row[name])
         return TableRow(place, json.dumps(row, default=_as_text, skipkeys=True))
 
 
@@ -236,6 +241,19 @@ def _is_turn(value: Any) -> bool:
 
 def _is_messages(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and "role" in value[0]
+
+
+def data_url(image: bytes) -> str:
+    return "data:image/*;base64," + base64.b64encode(image).decode()
+
+
+def _with_data_urls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_data_urls(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_data_urls, value))
+    is_binary = isinstance(value, bytes) and (b"\0" in value or _as_text(value) is None)
+    return data_url(value) if is_binary else value
 
 
 def _as_text(value: Any) -> str | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import tokenizers
+from onefold.recipes import words
 
 NAMES = ["Anna", "Ben", "Clara", "David", "Emma", "Frank", "Grace", "Henry"]
 THINGS = ["apples", "books", "coins", "eggs", "pens", "shells", "stamps", "toys"]
@@ -87,18 +87,5 @@ def write_pairs(folder: Path, seed: int) -> None:
 def write_tokenizer(folder: Path, largest: int) -> int:
     """One token a word, number or sign. Returns the size of the vocabulary."""
     text = " ".join(re.sub(r"\{\w+\}", " ", story.text) for story in PLAIN_STORIES + TRICKY_STORIES)
-    words = {*re.findall(r"\w+|\S", text), *NAMES, *THINGS, *"+-*:", "Answer", *map(str, range(largest**2))}
-    specials = ["<end>", "<user>", "<assistant>", "<unknown>"]
-    vocabulary = {word: index for index, word in enumerate(specials + sorted(words))}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unknown>"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer.add_special_tokens(specials)
-    template = (
-        "{% for message in messages %}<{{ message.role }}>{{ message.content }}<end>{% endfor %}"
-        "{% if add_generation_prompt %}<assistant>{% endif %}"
-    )
-    folder.mkdir(parents=True, exist_ok=True)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>", "chat_template": template}
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    return len(vocabulary)
+    known = {*re.findall(r"\w+|\S", text), *NAMES, *THINGS, *"+-*:", "Answer", *map(str, range(largest**2))}
+    return len(words.write_tokenizer(folder, known))

@@ -11,7 +11,7 @@ from typing import Any
 
 import onefold
 from onefold.data.hub import download_model
-from onefold.recipes import arithmetic, calculator
+from onefold.recipes import arithmetic, calculator, shapes
 
 RECIPES = Path(__file__).parent
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -145,6 +145,12 @@ def run_calculator(folder: Path, seed: int, offline: bool) -> list[float]:
     return post_train(recipe, folder, folder / "model", seed, system, offline, calculator.FOLDER / "tool.py")
 
 
+def run_shapes(folder: Path, seed: int, is_shuffled: bool = False) -> list[float]:
+    shapes.write_data(folder / "data", seed, is_shuffled)
+    shapes.write_model(folder / "model")
+    return post_train(shapes.FOLDER, folder, folder / "model", seed, system="", random_init=True)
+
+
 def smollm2_is_available() -> bool:
     try:
         download_model("auto", SMOLLM2, with_weights=True)
@@ -159,18 +165,22 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--offline", action="store_true", help="train a tiny model from random weights")
     variant = parser.add_mutually_exclusive_group()
     variant.add_argument("--tools", action="store_true", help="teach it to call a calculator instead")
+    variant.add_argument("--images", action="store_true", help="offline, with questions about drawn shapes")
     variant.add_argument(
         "--all-methods", action="store_true", help="offline, with DPO, a reward model and distillation too"
     )
     parser.add_argument("--seed", type=int, default=42)
-    parser.add_argument("--output-dir", type=Path, help="default: runs/quickstart, with -tools and -offline")
+    parser.add_argument("--output-dir", type=Path, help="default: runs/quickstart, with a suffix by variant")
     args = parser.parse_args(arguments)
 
-    offline = args.offline or args.all_methods or not smollm2_is_available()
-    folder = args.output_dir or Path("runs/quickstart" + "-tools" * args.tools + "-offline" * offline)
+    offline = args.offline or args.all_methods or args.images or not smollm2_is_available()
+    suffix = "-images" if args.images else "-tools" * args.tools + "-offline" * offline
+    folder = args.output_dir or Path(f"runs/quickstart{suffix}")
     start = time.monotonic()
     if args.tools:
         accuracies = run_calculator(folder, args.seed, offline)
+    elif args.images:
+        accuracies = run_shapes(folder, args.seed)
     else:
         accuracies = (run_tiny if offline else run_smollm2)(folder, args.seed)
     results = dict(zip(["before", "after SFT", "after GRPO"], accuracies, strict=True))

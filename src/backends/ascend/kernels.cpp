@@ -34,25 +34,28 @@ struct PackedRange {
 // Without the mask the op is not causal, whatever the mode, and its scale defaults to 1.
 Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, const AttentionLayout& layout) {
   constexpr int64_t kUnbounded = std::numeric_limits<int32_t>::max();
+  constexpr int64_t kDefaultMask = 0;
   const bool slides = layout.window > 0;
+  const int64_t mode = slides ? kBandFromBottomRight : kMaskFromBottomRight;
   Tensors outputs;
   for (int64_t first = 0; first < layout.queries.sequences(); first += kMostPackedSequences) {
     const int64_t last = std::min(first + kMostPackedSequences, layout.queries.sequences());
     const PackedRange queries(layout.queries, first, last);
     const PackedRange keys(layout.keys, first, last);
-    outputs.push_back(first_result("npu::npu_fusion_attention",
-                                   {{"query", queries.of(query)},
-                                    {"key", keys.of(key)},
-                                    {"value", keys.of(value)},
-                                    {"head_num", query.size(1)},
-                                    {"input_layout", "TND"},
-                                    {"atten_mask", causal_mask()},
-                                    {"sparse_mode", slides ? kBandFromBottomRight : kMaskFromBottomRight},
-                                    {"pre_tockens", slides ? layout.window - 1 : kUnbounded},
-                                    {"next_tockens", slides ? 0 : kUnbounded},
-                                    {"scale", ops::attention_scale(query)},
-                                    {"actual_seq_qlen", queries.ends},
-                                    {"actual_seq_kvlen", keys.ends}}));
+    outputs.push_back(
+        first_result("npu::npu_fusion_attention",
+                     {{"query", queries.of(query)},
+                      {"key", keys.of(key)},
+                      {"value", keys.of(value)},
+                      {"head_num", query.size(1)},
+                      {"input_layout", "TND"},
+                      {"atten_mask", layout.is_causal ? c10::IValue(causal_mask()) : c10::IValue()},
+                      {"sparse_mode", layout.is_causal ? mode : kDefaultMask},
+                      {"pre_tockens", slides ? layout.window - 1 : kUnbounded},
+                      {"next_tockens", slides ? 0 : kUnbounded},
+                      {"scale", ops::attention_scale(query)},
+                      {"actual_seq_qlen", queries.ends},
+                      {"actual_seq_kvlen", keys.ends}}));
   }
   return outputs.size() == 1 ? outputs.front() : at::cat(outputs);
 }
@@ -150,6 +153,7 @@ Tensor rotary(const Tensor& input, const Tensor& cos, const Tensor& sin) {
 
 Kernels fused_kernels(DType dtype) {
   Kernels kernels{.attention = {"npu_fusion_attention", attention},
+                  .image_attention = {"npu_fusion_attention", attention},
                   .rms_norm = {"npu_rms_norm", rms_norm},
                   .swiglu = {"npu_swiglu", swiglu},
                   .rotary = {"npu_rotary_mul", rotary},

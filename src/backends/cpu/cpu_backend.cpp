@@ -29,7 +29,7 @@ Tensor router_logits_in_fp64(const Tensor& input, const Tensor& weight) {
 Kernels choose_kernels(DType dtype) {
   Kernels kernels;
   kernels.router_logits = {"fp64", router_logits_in_fp64};
-  kernels.attention = {"tiled flash", tiled_attention};
+  kernels.attention = kernels.image_attention = {"tiled flash", tiled_attention};
   kernels.bit_sums = {"one pass", bit_sums};
   kernels.adamw = {"fused", fused_adamw};
   if (dtype == at::kFloat && simd_supported()) {

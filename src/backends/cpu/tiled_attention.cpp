@@ -34,6 +34,7 @@ struct Tile {
 };
 
 int64_t visible_keys_end(const AttentionLayout& layout, int64_t sequence, int64_t query) {
+  if (!layout.is_causal) return layout.keys.end(sequence);
   return layout.keys.end(sequence) - (layout.queries.end(sequence) - query) + 1;
 }
 

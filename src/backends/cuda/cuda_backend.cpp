@@ -52,7 +52,7 @@ Tensor flash_attention(const Tensor& query, const Tensor& key, const Tensor& val
   const auto bound = [&](int64_t keys) { return layout.window > 0 ? std::optional(keys) : std::nullopt; };
   return std::get<0>(at::_flash_attention_forward(
       query, key, value, layout.queries.on_device, layout.keys.on_device, longest_query, layout.keys.longest,
-      /*dropout_p=*/0.0, /*is_causal=*/true, /*return_debug_mask=*/false,
+      /*dropout_p=*/0.0, layout.is_causal, /*return_debug_mask=*/false,
       std::optional<double>(ops::attention_scale(query)), /*window_size_left=*/bound(layout.window - 1),
       /*window_size_right=*/bound(0)));
 }
@@ -74,7 +74,7 @@ void add_in_product(const Tensor& sum, const Tensor& output_gradient, const Tens
 // Its trial takes away flash attention where the dtype, the card or the head size rules it out.
 Kernels choose_kernels(const Card& card, DType dtype, const KernelSizes& sizes) {
   Kernels kernels;
-  kernels.attention = {"flash", flash_attention};
+  kernels.attention = kernels.image_attention = {"flash", flash_attention};
   kernels.rms_norm = {"fused", fused_rms_norm};
   kernels.adamw = {"fused", fused_adamw};
   // torch 2.9 takes no fp32 sum.

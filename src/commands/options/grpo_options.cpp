@@ -16,6 +16,25 @@ void add_frozen(Workload& workload, const char* role, const ModelSource& source,
 
 }  // namespace
 
+void RlSources::check_all_see() {
+  for_each_frozen([&](const ModelSource& frozen) {
+    const ImageRules its = frozen.image_rules();
+    if (its.obstacle.empty() && its.token_side == policy.image_rules().token_side) return;
+    refuse("the prompts have images, and for {} {}; use one with a vision tower like --model's",
+           frozen.options().option,
+           its.obstacle.empty() ? "a token has another number of pixels" : its.obstacle);
+  });
+}
+
+JobRequest RlSources::with_images(const JobRequest& request, int64_t largest_image) const {
+  JobRequest seeing = request.with_images(policy.spec().vision, largest_image);
+  for (auto& [role, spec] : seeing.workload.frozen) {
+    const std::optional<ModelSource>& other = role == "teacher" ? teacher : reward_model;
+    spec.vision = (role != "reference" && other ? *other : policy).spec().vision;
+  }
+  return seeing;
+}
+
 void GrpoOptions::declare(Parser& parser) {
   declare_model(parser, training.model);
   rollout.declare(parser, training.sizes);

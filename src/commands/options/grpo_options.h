@@ -10,6 +10,15 @@ namespace onefold {
 
 // The models of a job that samples.
 struct RlSources {
+  void for_each_frozen(const auto& visit) {
+    if (teacher) visit(*teacher);
+    if (reward_model) visit(*reward_model);
+  }
+  // Refuses a frozen model that cannot read the policy's images, at the policy's sizes.
+  void check_all_see();
+  // With each model's spec as it is now.
+  JobRequest with_images(const JobRequest& request, int64_t largest_image) const;
+
   ModelSource policy;
   std::optional<ModelSource> teacher;
   std::optional<ModelSource> reward_model;

@@ -25,6 +25,14 @@ void declare_model(Parser& parser, ModelOptions& options) {
       .within(2, 1e9);
   add("random-init", options.random_init, "Start from random weights").fixed_for_a_run();
   add("seed", options.seed, "Seed for all random choices").fixed_for_a_run();
+
+  add = parser.section("Images");
+  add("min-pixels", options.images.min_pixels,
+      "Smaller images are enlarged to this area (default: the model's)")
+      .within(1, 1e8);
+  add("max-pixels", options.images.max_pixels, "Larger images are shrunk to this area (default: the model's)")
+      .within(1, 1e8);
+  add("allow-image-urls", options.images.allows_urls, "Fetch images that are given as http or https URLs");
 }
 
 void declare_template(Parser& parser, TextOptions& options) {

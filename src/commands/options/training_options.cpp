@@ -69,6 +69,13 @@ std::optional<LoraSpec> LoraOptions::spec(const CommandLine& line, const ModelSo
   LoraSpec lora{rank, alpha, dropout, /*rank_stabilized=*/false,
                 select_modules(source.spec(), split_at_commas(targets))};
   if (lora.modules.empty()) refuse("--target-modules is empty; use all-linear");
+  if (source.options().images.trains_any() &&
+      std::ranges::none_of((given ? *given : lora).modules, is_of_vision)) {
+    refuse(
+        "the adapter has no module in the vision tower; leave --freeze-vit and --freeze-aligner on, or start "
+        "a new one with "
+        "--target-modules all-linear");
+  }
   if (!given) return lora;
 
   for (const auto& [name, agrees] : {std::pair{"lora-rank", rank == given->rank},
@@ -119,6 +126,10 @@ Optimization OptimizerOptions::config(const Workload& workload, int64_t total_st
 
 void TrainingOptions::declare_rest(Parser& parser) {
   parser.accept_foreign_options();
+  auto add = parser.section("Images");
+  add("freeze-vit", model.images.freezes_blocks, "Leave the vision tower untrained").fixed_for_a_run();
+  add("freeze-aligner", model.images.freezes_mergers, "Leave the mergers after the vision tower untrained")
+      .fixed_for_a_run();
   declare_text(parser, text);
   lora.declare(parser);
   optimizer.declare(parser);

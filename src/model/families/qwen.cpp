@@ -55,6 +55,13 @@ ExpertsSpec read_experts_with_a_gated_one(const Json& config, bool normalizes) {
   return experts;
 }
 
+Json with_defaults_of_qwen3_vl(const Json& config) {
+  Json whole{{"rope_theta", 500000.0}, {"max_position_embeddings", 128000}};
+  whole.update(config);
+  require(whole, "use_sliding_window", false);
+  return whole;
+}
+
 }  // namespace
 
 ModelSpec read_qwen2(const Json& config) {
@@ -73,6 +80,14 @@ ModelSpec read_qwen3_moe(const Json& config) {
   if (spec.layers_with_experts() == 0) return spec;
   spec.experts = read_experts(config, "num_experts");
   spec.experts.normalizes_weights = member_or(config, "norm_topk_prob", false);
+  return spec;
+}
+
+ModelSpec read_qwen3_vl(const Json& config) { return read_qwen3(with_defaults_of_qwen3_vl(config)); }
+
+ModelSpec read_qwen3_vl_moe(const Json& config) {
+  ModelSpec spec = read_qwen3_moe(with_defaults_of_qwen3_vl(config));
+  spec.experts.normalizes_weights = true;
   return spec;
 }
 

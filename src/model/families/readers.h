@@ -13,6 +13,8 @@ ModelSpec read_qwen3_moe(const Json& config);
 ModelSpec read_qwen3_next(const Json& config);
 ModelSpec read_qwen3_5(const Json& config);
 ModelSpec read_qwen3_5_moe(const Json& config);
+ModelSpec read_qwen3_vl(const Json& config);
+ModelSpec read_qwen3_vl_moe(const Json& config);
 ModelSpec read_glm4_moe(const Json& config);
 ModelSpec read_glm4_moe_lite(const Json& config);
 ModelSpec read_deepseek_v3(const Json& config);
