@@ -9,7 +9,8 @@ from typing import Any
 from typing_extensions import Unpack
 
 from onefold import option_types as types
-from onefold.data.given_rows import DATA_OPTIONS, as_specs
+from onefold.data.given_rows import DATA_OPTIONS, are_prompts, as_specs
+from onefold.errors import RefusedError
 
 Row = dict[str, Any]
 Reward = str | Callable[..., Any]
@@ -44,9 +45,17 @@ def grpo(*, reward: Rewards = None, **options: Unpack[types.Grpo]) -> Row:
     return _run("grpo", options, reward)[-1]
 
 
-def generate(*, reward: Rewards = None, **options: Unpack[types.Generate]) -> list[Row]:
-    """Samples answers to prompts. Returns one row per sample."""
-    return _run("generate", options, reward)
+def generate(
+    prompts: str | Sequence[str] | None = None, *, reward: Rewards = None, **options: Unpack[types.Generate]
+) -> list[Row]:
+    """Samples answers to `prompts`, which are texts, or to `prompt_data`. Returns one row per sample."""
+    data = options.get("prompt_data")
+    if prompts is not None and data is not None:
+        raise RefusedError("prompts and prompt_data are alternatives; drop one")
+    if prompts is None and not are_prompts(data):
+        return _run("generate", options, reward)
+    rows = [{"prompt": text} for text in _as_list(data if prompts is None else prompts)]
+    return _run("generate", {**options, "prompt_data": rows}, reward)
 
 
 def serve(**options: Unpack[types.Serve]) -> None:
@@ -79,9 +88,9 @@ def export(**options: Unpack[types.Export]) -> Row:
     return _run("export", options)[-1]
 
 
-def plan(job: str, /, **options: Any) -> Row:
-    """Returns the layout and the memory of a training job, such as "sft", with these options."""
-    return _run(f"plan {job}", options)[-1]
+def plan(job: str, /, *, reward: Rewards = None, **options: Any) -> Row:
+    """Checks a training job, such as "sft", with these options. Returns its layout and its memory."""
+    return _run(f"plan {job}", options, reward)[-1]
 
 
 def doctor(**options: Unpack[types.Doctor]) -> Row:

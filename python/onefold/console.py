@@ -1,4 +1,4 @@
-"""Results, messages and progress. Progress is a bar on a terminal, and plain lines anywhere else."""
+"""Results, messages and progress. Progress is plain lines, and on a terminal a bar below them."""
 
 import json
 import sys
@@ -10,6 +10,8 @@ from tqdm import tqdm
 from onefold.errors import printable
 
 _SECONDS_BETWEEN_LINES = 5
+# So many have a line each, however quick they are.
+_FIRST_STEPS = 5
 _BAR = "{desc} {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
 
 
@@ -20,7 +22,6 @@ class Console:
         self.exit_status = 0
         self.is_muted = False
         self._bar: tqdm[Any] | None = None
-        self._status = ""
         self._starts: dict[str, tuple[float, int]] = {}
         self._last_line = float("-inf")
 
@@ -38,15 +39,15 @@ class Console:
         self.exit_status = status
 
     def progress(self, unit: str, done: int, total: int, status: str) -> None:
-        self._status = status
-        if sys.stderr.isatty() and not self.is_muted:
+        has_bar = sys.stderr.isatty() and not self.is_muted
+        if status or not has_bar or unit not in self._starts:
+            self._print_line(unit, done, total, status)
+        if has_bar:
             self._draw_bar(unit, done, total)
-        else:
-            self._print_line(unit, done, total)
 
     def activity(self, text: str) -> None:
         if self._bar is not None:
-            self._bar.set_postfix_str(", ".join(filter(None, [self._status, text])))
+            self._bar.set_postfix_str(text)
 
     def close(self) -> None:
         if self._bar is not None:
@@ -56,16 +57,16 @@ class Console:
     def _draw_bar(self, unit: str, done: int, total: int) -> None:
         if self._bar is None:
             self._bar = tqdm(desc=unit, initial=done, total=total, bar_format=_BAR, dynamic_ncols=True)
-        self._bar.set_postfix_str(self._status, refresh=False)
         self._bar.update(done - self._bar.n)
         if done == total:
             self.close()
 
-    def _print_line(self, unit: str, done: int, total: int) -> None:
+    def _print_line(self, unit: str, done: int, total: int, status: str) -> None:
         now = time.monotonic()
         started, first = self._starts.setdefault(unit, (now, done))
-        if done == first or (done < total and now - self._last_line < _SECONDS_BETWEEN_LINES):
+        is_due = done == total or now - self._last_line >= _SECONDS_BETWEEN_LINES
+        if done == first or not (is_due or (status and done <= first + _FIRST_STEPS)):
             return
         self._last_line = now
         left = tqdm.format_interval((now - started) * (total - done) / (done - first))
-        self.message(", ".join(filter(None, [f"{unit} {done}/{total}", self._status, f"{left} left"])))
+        self.message(", ".join(filter(None, [f"{unit} {done}/{total}", status, f"{left} left"])))

@@ -26,7 +26,9 @@ class Sft(TypedDict, total=False):
     val_dataset: Data | None
     split_dataset_ratio: float | None
     max_length: int | None
+    truncate: bool | None
     split_turns: bool | None
+    trained_tokens: str | None
     packing: bool | None
     shuffle: bool | None
     global_batch_size: int | None
@@ -38,6 +40,7 @@ class Sft(TypedDict, total=False):
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
     apply_chat_template: bool | None
+    eos_token: str | None
     model_name: str | Sequence[str] | None
     model_author: str | Sequence[str] | None
     data_encoding: str | None
@@ -55,6 +58,7 @@ class Sft(TypedDict, total=False):
     lr_decay_style: str | None
     lr_warmup_fraction: float | None
     lr_warmup_iters: int | None
+    lr_warmup_from_zero: bool | None
     weight_decay: float | None
     adam_beta1: float | None
     adam_beta2: float | None
@@ -66,11 +70,13 @@ class Sft(TypedDict, total=False):
     max_tokens_per_gpu: int | None
     output_dir: Path | None
     resume: bool | None
+    overwrite: bool | None
     save_interval: int | None
     max_ckpt_to_keep: int | None
     keep_best: str | None
     no_save_optim: bool | None
     eval_interval: int | None
+    skip_eval_before_train: bool | None
     exit_interval: int | None
     report_to: str | Sequence[str] | None
     project_name: str | None
@@ -99,6 +105,7 @@ class Sft(TypedDict, total=False):
     decoder_last_pipeline_num_layers: int | None
     sequence_parallel: bool | None
     optimizer_cpu_offload: bool | None
+    defaults_of: str | None
 
 
 class Dpo(TypedDict, total=False):
@@ -127,6 +134,7 @@ class Dpo(TypedDict, total=False):
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
     apply_chat_template: bool | None
+    eos_token: str | None
     model_name: str | Sequence[str] | None
     model_author: str | Sequence[str] | None
     data_encoding: str | None
@@ -144,6 +152,7 @@ class Dpo(TypedDict, total=False):
     lr_decay_style: str | None
     lr_warmup_fraction: float | None
     lr_warmup_iters: int | None
+    lr_warmup_from_zero: bool | None
     weight_decay: float | None
     adam_beta1: float | None
     adam_beta2: float | None
@@ -155,11 +164,13 @@ class Dpo(TypedDict, total=False):
     max_tokens_per_gpu: int | None
     output_dir: Path | None
     resume: bool | None
+    overwrite: bool | None
     save_interval: int | None
     max_ckpt_to_keep: int | None
     keep_best: str | None
     no_save_optim: bool | None
     eval_interval: int | None
+    skip_eval_before_train: bool | None
     exit_interval: int | None
     report_to: str | Sequence[str] | None
     project_name: str | None
@@ -188,6 +199,7 @@ class Dpo(TypedDict, total=False):
     decoder_last_pipeline_num_layers: int | None
     sequence_parallel: bool | None
     optimizer_cpu_offload: bool | None
+    defaults_of: str | None
     loss_type: str | None
     beta: float | None
     simpo_gamma: float | None
@@ -220,6 +232,7 @@ class Rm(TypedDict, total=False):
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
     apply_chat_template: bool | None
+    eos_token: str | None
     model_name: str | Sequence[str] | None
     model_author: str | Sequence[str] | None
     data_encoding: str | None
@@ -237,6 +250,7 @@ class Rm(TypedDict, total=False):
     lr_decay_style: str | None
     lr_warmup_fraction: float | None
     lr_warmup_iters: int | None
+    lr_warmup_from_zero: bool | None
     weight_decay: float | None
     adam_beta1: float | None
     adam_beta2: float | None
@@ -248,11 +262,13 @@ class Rm(TypedDict, total=False):
     max_tokens_per_gpu: int | None
     output_dir: Path | None
     resume: bool | None
+    overwrite: bool | None
     save_interval: int | None
     max_ckpt_to_keep: int | None
     keep_best: str | None
     no_save_optim: bool | None
     eval_interval: int | None
+    skip_eval_before_train: bool | None
     exit_interval: int | None
     report_to: str | Sequence[str] | None
     project_name: str | None
@@ -281,6 +297,7 @@ class Rm(TypedDict, total=False):
     decoder_last_pipeline_num_layers: int | None
     sequence_parallel: bool | None
     optimizer_cpu_offload: bool | None
+    defaults_of: str | None
     center_rewards_coefficient: float | None
 
 
@@ -306,6 +323,7 @@ class Distill(TypedDict, total=False):
     rollout_top_p: float | None
     rollout_top_k: int | None
     ignore_eos: bool | None
+    rollout_stop: str | Sequence[str] | None
     rollout_max_running: int | None
     rollout_prefill_tokens: int | None
     kv_pool_tokens: int | None
@@ -324,6 +342,9 @@ class Distill(TypedDict, total=False):
     agent_timeout: float | None
     episode_workers: int | None
     num_rollout: int | None
+    num_train_epochs: float | None
+    train_iters: int | None
+    ppo_epochs: int | None
     global_batch_size: int | None
     shuffle: bool | None
     rollout_shuffle: bool | None
@@ -338,6 +359,7 @@ class Distill(TypedDict, total=False):
     rm_url: str | None
     reward_timeout: float | None
     reward_workers: int | None
+    debug_rewards: bool | None
     reward_model: Path | None
     teacher_model: Path | None
     beta: float | None
@@ -348,17 +370,18 @@ class Distill(TypedDict, total=False):
     num_iters_per_train_update: int | None
     probe_tolerance: float | None
     eval_prompt_data: Data | None
+    split_dataset_ratio: float | None
     n_samples_per_eval_prompt: int | None
     eval_max_response_len: int | None
     eval_temperature: float | None
     eval_top_p: float | None
-    skip_eval_before_train: bool | None
     freeze_vit: bool | None
     freeze_aligner: bool | None
     system: str | None
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
     apply_chat_template: bool | None
+    eos_token: str | None
     model_name: str | Sequence[str] | None
     model_author: str | Sequence[str] | None
     data_encoding: str | None
@@ -376,6 +399,7 @@ class Distill(TypedDict, total=False):
     lr_decay_style: str | None
     lr_warmup_fraction: float | None
     lr_warmup_iters: int | None
+    lr_warmup_from_zero: bool | None
     weight_decay: float | None
     adam_beta1: float | None
     adam_beta2: float | None
@@ -387,11 +411,13 @@ class Distill(TypedDict, total=False):
     max_tokens_per_gpu: int | None
     output_dir: Path | None
     resume: bool | None
+    overwrite: bool | None
     save_interval: int | None
     max_ckpt_to_keep: int | None
     keep_best: str | None
     no_save_optim: bool | None
     eval_interval: int | None
+    skip_eval_before_train: bool | None
     exit_interval: int | None
     report_to: str | Sequence[str] | None
     project_name: str | None
@@ -419,6 +445,7 @@ class Distill(TypedDict, total=False):
     decoder_last_pipeline_num_layers: int | None
     sequence_parallel: bool | None
     optimizer_cpu_offload: bool | None
+    defaults_of: str | None
 
 
 class Grpo(TypedDict, total=False):
@@ -443,6 +470,7 @@ class Grpo(TypedDict, total=False):
     rollout_top_p: float | None
     rollout_top_k: int | None
     ignore_eos: bool | None
+    rollout_stop: str | Sequence[str] | None
     rollout_max_running: int | None
     rollout_prefill_tokens: int | None
     kv_pool_tokens: int | None
@@ -461,6 +489,9 @@ class Grpo(TypedDict, total=False):
     agent_timeout: float | None
     episode_workers: int | None
     num_rollout: int | None
+    num_train_epochs: float | None
+    train_iters: int | None
+    ppo_epochs: int | None
     global_batch_size: int | None
     shuffle: bool | None
     rollout_shuffle: bool | None
@@ -477,12 +508,14 @@ class Grpo(TypedDict, total=False):
     rm_url: str | None
     reward_timeout: float | None
     reward_workers: int | None
+    debug_rewards: bool | None
     reward_model: Path | None
     overlong_penalty: float | None
     overlong_buffer: int | None
     advantage_estimator: str | None
     scale_rewards: str | None
     disable_grpo_std_normalization: bool | None
+    advantage_epsilon: float | None
     normalize_advantages: bool | None
     kl_coef: float | None
     kl_in_reward: bool | None
@@ -491,10 +524,12 @@ class Grpo(TypedDict, total=False):
     importance_sampling_level: str | None
     eps_clip: float | None
     eps_clip_high: float | None
+    eps_clip_c: float | None
     sapo_tau_pos: float | None
     sapo_tau_neg: float | None
     kl_loss_coef: float | None
     kl_loss_type: str | None
+    use_unbiased_kl: bool | None
     entropy_coef: float | None
     calculate_per_token_loss: bool | None
     use_tis: bool | None
@@ -514,17 +549,18 @@ class Grpo(TypedDict, total=False):
     num_iters_per_train_update: int | None
     probe_tolerance: float | None
     eval_prompt_data: Data | None
+    split_dataset_ratio: float | None
     n_samples_per_eval_prompt: int | None
     eval_max_response_len: int | None
     eval_temperature: float | None
     eval_top_p: float | None
-    skip_eval_before_train: bool | None
     freeze_vit: bool | None
     freeze_aligner: bool | None
     system: str | None
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
     apply_chat_template: bool | None
+    eos_token: str | None
     model_name: str | Sequence[str] | None
     model_author: str | Sequence[str] | None
     data_encoding: str | None
@@ -542,6 +578,7 @@ class Grpo(TypedDict, total=False):
     lr_decay_style: str | None
     lr_warmup_fraction: float | None
     lr_warmup_iters: int | None
+    lr_warmup_from_zero: bool | None
     weight_decay: float | None
     adam_beta1: float | None
     adam_beta2: float | None
@@ -553,11 +590,13 @@ class Grpo(TypedDict, total=False):
     max_tokens_per_gpu: int | None
     output_dir: Path | None
     resume: bool | None
+    overwrite: bool | None
     save_interval: int | None
     max_ckpt_to_keep: int | None
     keep_best: str | None
     no_save_optim: bool | None
     eval_interval: int | None
+    skip_eval_before_train: bool | None
     exit_interval: int | None
     report_to: str | Sequence[str] | None
     project_name: str | None
@@ -585,6 +624,7 @@ class Grpo(TypedDict, total=False):
     decoder_last_pipeline_num_layers: int | None
     sequence_parallel: bool | None
     optimizer_cpu_offload: bool | None
+    defaults_of: str | None
 
 
 class Generate(TypedDict, total=False):
@@ -609,6 +649,7 @@ class Generate(TypedDict, total=False):
     rollout_top_p: float | None
     rollout_top_k: int | None
     ignore_eos: bool | None
+    rollout_stop: str | Sequence[str] | None
     rollout_max_running: int | None
     rollout_prefill_tokens: int | None
     kv_pool_tokens: int | None
@@ -634,10 +675,12 @@ class Generate(TypedDict, total=False):
     rm_url: str | None
     reward_timeout: float | None
     reward_workers: int | None
+    debug_rewards: bool | None
     system: str | None
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
     apply_chat_template: bool | None
+    eos_token: str | None
     model_name: str | Sequence[str] | None
     model_author: str | Sequence[str] | None
     data_encoding: str | None
@@ -790,6 +833,7 @@ class Score(TypedDict, total=False):
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
     apply_chat_template: bool | None
+    eos_token: str | None
     model_name: str | Sequence[str] | None
     model_author: str | Sequence[str] | None
     data_encoding: str | None
@@ -837,13 +881,16 @@ class Inspect(TypedDict, total=False):
     allow_image_urls: bool | None
     dataset: Data | None
     max_length: int | None
+    truncate: bool | None
     split_turns: bool | None
+    trained_tokens: str | None
     pairs: bool | None
     json: bool | None
     system: str | None
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
     apply_chat_template: bool | None
+    eos_token: str | None
     model_name: str | Sequence[str] | None
     model_author: str | Sequence[str] | None
     data_encoding: str | None
@@ -887,6 +934,7 @@ class Grade(TypedDict, total=False):
     rm_url: str | None
     reward_timeout: float | None
     reward_workers: int | None
+    debug_rewards: bool | None
 
 
 class Export(TypedDict, total=False):

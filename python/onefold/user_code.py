@@ -27,11 +27,23 @@ def load_module(location: str) -> ModuleType:
 
 def describe(error: Exception) -> str:
     """With the line of the user's own code from which it came."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename).exists()]
-    theirs = [
-        frame
-        for frame in frames
-        if not Path(frame.filename).is_relative_to(_PACKAGE) and Path(frame.filename).parent.name != "asyncio"
-    ]
+    theirs = [frame for frame in _frames_of(error) if Path(frame.filename).exists()]
     place = f" ({Path(theirs[0].filename).name} line {theirs[0].lineno})" if theirs else ""
     return f"{type(error).__name__}: {error}{place}"
+
+
+def traceback_of(error: Exception) -> str:
+    """As Python prints it, from where the user's code begins. Empty if it never did."""
+    if not (frames := _frames_of(error)):
+        return ""
+    whole = traceback.TracebackException.from_exception(error)
+    whole.stack = traceback.StackSummary.from_list(frames)
+    return "".join(whole.format())
+
+
+def _frames_of(error: Exception) -> list[traceback.FrameSummary]:
+    return [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not Path(frame.filename).is_relative_to(_PACKAGE) and Path(frame.filename).parent.name != "asyncio"
+    ]

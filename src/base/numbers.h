@@ -30,6 +30,7 @@ class Mean {
     ++count_;
   }
   double value() const { return ratio(sum_, count_); }
+  double sum() const { return sum_; }
   int64_t count() const { return count_; }
 
  private:

@@ -95,9 +95,31 @@ std::string byte_size(int64_t bytes) {
 
 std::string shape_text(const std::vector<int64_t>& shape) { return fmt::format("{}", shape); }
 
+std::string abridged(std::string_view text, size_t most_bytes) {
+  if (text.size() <= most_bytes) return std::string(text);
+  size_t head = most_bytes / 2;
+  size_t tail = text.size() - head;
+  while (head > 0 && is_continuation_byte(text[head])) --head;
+  while (tail < text.size() && is_continuation_byte(text[tail])) ++tail;
+  return formatted("{} [...] {}", text.substr(0, head), text.substr(tail));
+}
+
+std::string shell_word(const std::string& text) {
+  const bool is_plain = !text.empty() && text.find_first_of(" \t\n'\"\\$`#&|;<>()[]{}*?!~") == kNowhere;
+  return is_plain ? text : "'" + replaced(text, "'", R"('\'')") + "'";
+}
+
 std::string nearest(std::string_view word, const std::vector<std::string>& candidates) {
+  constexpr size_t kLettersPerSlip = 4;
+  constexpr size_t kMostSlips = 2;
   const auto distance = [&](const std::string& candidate) { return edit_distance(word, candidate); };
-  return candidates.empty() ? "" : *std::ranges::min_element(candidates, {}, distance);
+  std::vector<std::string> close;
+  std::ranges::copy_if(candidates, std::back_inserter(close), [&](const std::string& candidate) {
+    const bool is_part_of_it = (2 * word.size() > candidate.size() && candidate.find(word) != kNowhere) ||
+                               candidate.ends_with(formatted("-{}", word));
+    return is_part_of_it || distance(candidate) <= std::min(kMostSlips, (word.size() + 2) / kLettersPerSlip);
+  });
+  return close.empty() ? "" : *std::ranges::min_element(close, {}, distance);
 }
 
 }  // namespace onefold

@@ -48,7 +48,12 @@ std::string byte_size(int64_t bytes);
 // "[2, 3]".
 std::string shape_text(const std::vector<int64_t>& shape);
 
-// The candidate at the smallest edit distance from `word`.
+// At most so many bytes of it, from both its ends.
+std::string abridged(std::string_view text, size_t most_bytes);
+// Quoted where a shell would not read it as it is.
+std::string shell_word(const std::string& text);
+
+// The candidate of which `word` may be a slip or a part. Empty if there is none.
 std::string nearest(std::string_view word, const std::vector<std::string>& candidates);
 
 }  // namespace onefold

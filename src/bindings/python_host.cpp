@@ -75,10 +75,12 @@ struct PythonReward final : RewardFunction, PythonObject {
 
   std::vector<Verdict> score(const Json& samples) override {
     std::vector<Verdict> verdicts;
-    for (auto& [reward, failure, was_cut_short] :
-         call<std::vector<std::tuple<std::optional<double>, std::string, bool>>>("score", samples)) {
-      verdicts.push_back({reward, std::move(failure), was_cut_short});
-    }
+    using Fields =
+        std::tuple<std::optional<double>, std::string, bool, std::string, decltype(Verdict::extras)>;
+    for (auto& [reward, failure, was_cut_short, traceback, extras] :
+         call<std::vector<Fields>>("score", samples))
+      verdicts.push_back(
+          {reward, std::move(failure), was_cut_short, std::move(traceback), std::move(extras)});
     throw_if_stop_requested();
     return verdicts;
   }

@@ -120,7 +120,7 @@ Json ApiReply::take_news(int64_t index) {
         TokenIds(choice.tokens.begin() + static_cast<int64_t>(choice.sent_tokens), choice.tokens.end());
   news["finish_reason"] = nullptr;
   if (choice.finish_reason == FinishReason::kLength) news["finish_reason"] = "length";
-  if (choice.finish_reason == FinishReason::kStop)
+  if (choice.finish_reason && choice.finish_reason != FinishReason::kLength)
     news["finish_reason"] = now.calls.empty() ? "stop" : "tool_calls";
   choice.sent_tokens = choice.tokens.size();
   choice.has_ended = choice.finish_reason.has_value();

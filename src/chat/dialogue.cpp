@@ -83,8 +83,11 @@ Json Dialogue::quoted(Json message) const {
   return message;
 }
 
-TokenIds Dialogue::opening(const Json& messages, const Json& variables, Images images) const {
-  if (!images.empty()) images.resize(std::min(std::ssize(images), count_image_tags(messages)));
+TokenIds Dialogue::opening(const Json& messages, const Json& variables, const Images& images) const {
+  if (const int64_t tags = images.empty() ? 0 : count_image_tags(messages); tags != std::ssize(images)) {
+    reject_row("the first messages have {} for {}; keep one {} tag for each", counted(tags, "tag"),
+               counted(std::ssize(images), "image"), kImageTag);
+  }
   return encoder_.with_images({encoder_.rendered(render(messages, variables, std::ssize(images)))}, images)
       .tokens;
 }

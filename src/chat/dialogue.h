@@ -19,7 +19,7 @@ class Dialogue {
   void check_has_tools() const;
 
   // Up to the start of the model's turn. `variables` are the template's. The first tags are the `images`.
-  TokenIds opening(const Json& messages, const Json& variables, Images images = {}) const;
+  TokenIds opening(const Json& messages, const Json& variables, const Images& images = {}) const;
   // How much of an opening a longer conversation would begin with too.
   int64_t shared_length(const TokenIds& opening) const;
   // What follows the model's turn `last`, up to the start of its next: the end token unless that was sampled,

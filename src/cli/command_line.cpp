@@ -15,7 +15,8 @@ CommandLine CommandLine::with(const Json& chosen) const {
 
 void CommandLine::compare_with_saved(const Json& saved) const {
   for (const auto& [key, now] : values.items()) {
-    const bool is_of_one_start = key == "resume" || key == "exit_interval" || key == "node_rank";
+    const bool is_of_one_start =
+        Flag{key}.is_one_of("resume overwrite exit_interval node_rank debug_rewards");
     if (!saved.contains(key) || is_of_one_start) continue;
     const Json then = with_credentials.contains(key) ? Json(without_credentials(saved[key])) : saved[key];
     if (then == now) continue;

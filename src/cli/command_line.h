@@ -23,7 +23,6 @@ struct CommandLine {
   std::set<std::string> per_host;
   std::set<std::string> with_credentials;
   ForeignOptions foreign;
-  bool is_swift_sft = false;
 };
 
 constexpr const char* kConfigVersionKey = "config_version";

@@ -28,12 +28,6 @@ constexpr bool kIsList = std::is_same_v<Pointer, std::vector<ScalarOf<Pointer>>*
 template <typename Pointer>
 constexpr bool kIsOptional = std::is_same_v<Pointer, std::optional<ScalarOf<Pointer>>*>;
 
-// No shell has seen a path from a config file or from Python.
-std::string with_home_expanded(const std::string& path) {
-  const char* home = std::getenv("HOME");
-  return path.starts_with("~/") && home != nullptr ? home + path.substr(1) : path;
-}
-
 std::string without_plus_and_underscores(std::string_view number) {
   return replaced(number.substr(number.starts_with('+') ? 1 : 0), "_", "");
 }
@@ -187,6 +181,11 @@ std::string Option::help() const {
   const Json fallback = value();
   if (fallback.empty() || fallback == false || to_plain_text(fallback).empty()) return help_;
   return formatted("{} (default: {})", help_, to_plain_text(fallback.is_array() ? fallback[0] : fallback));
+}
+
+std::string with_home_expanded(const std::string& path) {
+  const char* home = std::getenv("HOME");
+  return path.starts_with("~/") && home != nullptr ? home + path.substr(1) : path;
 }
 
 std::string with_absolute_path(const std::string& spec) {

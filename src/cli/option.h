@@ -89,6 +89,9 @@ class Option {
 // Nothing for a word that is neither true nor false.
 std::optional<bool> parse_switch(const std::string& text);
 
+// No shell has seen a path from a config file or from Python.
+std::string with_home_expanded(const std::string& path);
+
 // Makes a spec that starts with an existing path, such as "data.jsonl#100" or "rewards.py:score", absolute.
 std::string with_absolute_path(const std::string& spec);
 

@@ -4,7 +4,6 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "cli/stack_defaults.h"
 
 namespace onefold {
 namespace {
@@ -15,25 +14,6 @@ constexpr size_t kHelpWidth = 110;
 std::string key_of(const Option& option) { return replaced(option.name(), "-", "_"); }
 
 Json rules_version_of(const Json& saved) { return member_or(saved, "rules_version", Json(1)); }
-
-// A flag's values run up to the next flag. "--name=value" takes a value that looks like a flag.
-std::vector<Flag> split_flags(const std::vector<std::string>& arguments) {
-  std::vector<Flag> flags;
-  for (const std::string& argument : arguments) {
-    if (argument == "-h") {
-      flags.push_back({"help"});
-    } else if (argument.starts_with("--")) {
-      const size_t equals = std::min(argument.find('='), argument.size());
-      flags.push_back({replaced(argument.substr(2, equals - 2), "_", "-")});
-      if (equals < argument.size()) flags.back().values.push_back(argument.substr(equals + 1));
-    } else if (flags.empty()) {
-      refuse(R"("{}" belongs to no option; options start with --, and --help lists them)", argument);
-    } else {
-      flags.back().values.push_back(argument);
-    }
-  }
-  return flags;
-}
 
 std::string help_entry(const std::string& usage, std::string_view help) {
   std::string entry = "  " + usage;
@@ -66,59 +46,115 @@ std::string help_text(const std::deque<Option>& options, const std::string& comm
 
 }  // namespace
 
-Option& Parser::find(const std::string& name) {
-  std::vector<std::string> names;
-  for (Option& option : options_) {
-    if (std::ranges::count(option.names(), name) > 0) return option;
-    names.insert(names.end(), option.names().begin(), option.names().end());
-  }
-  if (accepts_foreign_) std::ranges::move(ForeignOptions::names(), std::back_inserter(names));
-  refuse("onefold {} has no option --{}; the nearest is --{}, and --help lists them all", line_.command, name,
-         nearest(name, names));
+Option* Parser::lookup(const std::string& name) {
+  const auto found = std::ranges::find_if(
+      options_, [&](const Option& option) { return std::ranges::count(option.names(), name) > 0; });
+  return found == options_.end() ? nullptr : &*found;
+}
+
+std::string Parser::complaint_about(const Flag& unknown) const {
+  std::vector<std::string> names = accepts_foreign_ ? line_.foreign.names() : std::vector<std::string>();
+  for (const Option& option : options_)
+    names.insert(names.begin(), option.names().begin(), option.names().end());
+  const Flag close{nearest(unknown.name, names)};
+  return formatted("onefold {} has no option {}{}", line_.command, unknown.spelled(),
+                   close.name.empty() ? "" : "; the nearest is " + close.spelled());
+}
+
+// transformers turns a switch off with --no_NAME.
+Flag Parser::without_negation(Flag flag) {
+  if (!flag.name.starts_with("no-") || !flag.values.empty() || lookup(flag.name) != nullptr ||
+      line_.foreign.knows(flag))
+    return flag;
+  const Flag negated{flag.name.substr(3), {"false"}};
+  const Option* option = lookup(negated.name);
+  return (option != nullptr ? option->is_switch() : line_.foreign.knows(negated)) ? negated : flag;
 }
 
 // Repeated, a list grows, and any other option keeps its last value.
-void Parser::apply(const std::vector<Flag>& flags) {
+void Parser::set(const std::vector<Flag>& flags, std::vector<std::string>& problems) {
   std::map<std::string, std::vector<std::string>> texts;
-  for (const auto& [name, values] :
-       accepts_foreign_ ? line_.foreign.translate(split_words(line_.command).back(), flags) : flags) {
-    const Option& option = find(name);
-    std::vector<std::string>& gathered = texts[option.name()];
-    if (!option.takes_a_list()) gathered.clear();
-    gathered.insert(gathered.end(), values.begin(), values.end());
+  for (const Flag& flag : flags) {
+    const Option* option = lookup(flag.name);
+    if (option == nullptr) {
+      problems.push_back(complaint_about(flag));
+      continue;
+    }
+    std::vector<std::string>& gathered = texts[option->name()];
+    if (!option->takes_a_list()) gathered.clear();
+    gathered.insert(gathered.end(), flag.values.begin(), flag.values.end());
   }
   for (Option& option : options_) {
     if (!texts.contains(option.name())) continue;
-    option.set(texts[option.name()]);
+    try {
+      option.set(texts[option.name()]);
+    } catch (const Refusal& error) {
+      problems.emplace_back(error.what());
+    }
     line_.given.insert(option.name());
   }
 }
 
-void Parser::apply_config(const fs::path& path, Files& files) {
+void Parser::apply(std::vector<Flag> flags, const std::string& origin) {
+  std::vector<std::string> problems;
+  if (accepts_foreign_) {
+    for (Flag& flag : flags) flag = without_negation(std::move(flag));
+    flags = line_.foreign.translate(flags, problems);
+  }
+  set(flags, problems);
+  for (const std::string& problem : problems) {
+    if (std::ranges::count(problems_, origin + problem) == 0) problems_.push_back(origin + problem);
+  }
+}
+
+void Parser::refuse_any_problems() const {
+  if (problems_.size() > 1) {
+    refuse("{} cannot be used, and --help lists those that can:\n  {}",
+           counted(std::ssize(problems_), "option"), joined(problems_, "\n  "));
+  }
+  if (problems_.empty()) return;
+  refuse("{}{}", problems_[0], problems_[0].find(';') == kNowhere ? "; --help lists them all" : "");
+}
+
+void Parser::apply_config(const fs::path& path, Files& files, std::string_view left_out) {
   Json config = files.read_yaml(path);
   if (!config.is_object()) refuse("{} is not a mapping; write one `option: value` per line", path.string());
   if (member(config, kConfigVersionKey) > kConfigVersion)
     refuse("{} was written by a newer release; upgrade Onefold", path.string());
-  if (config.contains(kConfigVersionKey)) {
+  const bool is_saved = config.contains(kConfigVersionKey);
+  if (is_saved) {
     is_from_saved_config_ = true;
     // Runs have saved this option, which is gone.
     config.erase("experimental_kernels");
     if (has("rules-version")) config["rules_version"] = rules_version_of(config);
   }
   config.erase(kConfigVersionKey);
-  std::vector<Flag> flags;
-  for (const auto& [name, value] : config.items()) {
-    Flag flag{replaced(lowercased(name), "_", "-")};
-    for (const Json& item : value.is_object() ? Json::array({value}) : value)
-      flag.values.push_back(to_plain_text(item));
-    // An empty value leaves one of our options as it is.
-    if (!flag.values.empty() || !has(flag.name)) flags.push_back(std::move(flag));
+  std::vector<Flag> flags = flags_of(config);
+  for (Flag& flag : flags) {
+    if (flag.values.empty() && accepts_foreign_ && line_.foreign.knows(flag)) flag.values = {"None"};
   }
-  try {
-    apply(flags);
-  } catch (const Refusal& error) {
-    refuse("{}: {}", path.string(), error.what());
-  }
+  // An empty value leaves one of our options as it is.
+  std::erase_if(flags, [&](const Flag& flag) {
+    return (flag.values.empty() && has(flag.name)) || flag.is_one_of(left_out);
+  });
+  apply(std::move(flags), path.string() + ": ");
+}
+
+// So that a run goes on with no other option.
+void Parser::apply_config_of_resumed(const std::vector<Flag>& flags, Files& files) {
+  const Flag* resumes = last_named(flags, "resume");
+  const auto names_the_job = [](const Flag& flag) {
+    return flag.is_one_of("config model hf-checkpoint model-name-or-path model.path");
+  };
+  if (!accepts_foreign_ || resumes == nullptr || !resumes->is_on() ||
+      std::ranges::any_of(flags, names_the_job))
+    return;
+  const Flag* named = last_named(flags, "output-dir");
+  const fs::path folder =
+      with_home_expanded(named != nullptr ? named->value() : to_plain_text(find("output-dir").value()));
+  if (std::error_code ignored; !fs::exists(folder / "config.yaml", ignored))
+    refuse("--resume: {} holds no run; check --output-dir, or give all the job's options", folder.string());
+  apply_config(folder / "config.yaml", files, /*left_out=*/"exit-interval output-dir");
 }
 
 Json Parser::resumed_config(Files& files) {
@@ -128,18 +164,18 @@ Json Parser::resumed_config(Files& files) {
   return saved.contains(kConfigVersionKey) ? saved : Json();
 }
 
-void Parser::apply_stack_defaults(Files& files) {
+void Parser::apply_stack_rules(Files& files) {
   if (const Json saved = resumed_config(files); !saved.is_null() && !line_.was_given("rules-version"))
     find("rules-version").set({to_plain_text(rules_version_of(saved))});
+  set(line_.foreign.derive(values()), problems_);
+  refuse_any_problems();
   if (find("rules-version").value() == 1) {
     note("this run was begun under --rules-version 1, and keeps the rows and the defaults that it had");
     return;
   }
   // A saved config leaves nothing open.
   if (is_from_saved_config_) return;
-  const StackDefaults defaults = stack_defaults(has("train-iters"), line_.foreign.typed(), values());
-  if (!defaults.question.empty()) refuse("{}", defaults.question);
-  line_.is_swift_sft = defaults.is_swift_sft;
+  const auto [stack, defaults] = line_.foreign.recognise(values());
 
   std::vector<std::string> changes;
   const auto take = [&](const Flag& flag) {
@@ -155,8 +191,7 @@ void Parser::apply_stack_defaults(Files& files) {
     if (!line_.was_given(flag.name)) take(flag);
   }
   std::ranges::for_each(defaults.overrides, take);
-  if (!changes.empty())
-    note("as in {}, the options that are left out mean: {}", defaults.stack, joined(changes, " "));
+  if (!changes.empty()) note("as in {}, the options that are left out mean: {}", stack, joined(changes, " "));
 }
 
 CommandLine Parser::parse(const Arguments& arguments, Files& files) {
@@ -172,6 +207,7 @@ CommandLine Parser::parse(const Arguments& arguments, Files& files) {
     throw HelpRequested(help_text(options_, line_.command, example_), std::move(described));
   }
 
+  apply_config_of_resumed(flags, files);
   for (const auto& [name, values] : flags) {
     if (name != "config") continue;
     if (values.size() != 1) refuse("--config takes one YAML file");
@@ -184,9 +220,10 @@ CommandLine Parser::parse(const Arguments& arguments, Files& files) {
     find("rules-version").set({std::to_string(kRulesVersion)});
     line_.given.erase("rules-version");
   }
-  apply(flags);
-  line_.foreign.note_meaningless();
-  if (accepts_foreign_) apply_stack_defaults(files);
+  apply(std::move(flags), /*origin=*/"");
+  refuse_any_problems();
+  line_.foreign.note_ignored();
+  if (accepts_foreign_) apply_stack_rules(files);
   for (const Option& option : options_) {
     if (option.is_required() && !line_.was_given(option.name())) {
       refuse("--{} is required; for example: onefold {} {}", option.name(), line_.command, example_);

@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "base/text.h"
 #include "cli/command_line.h"
 #include "cli/option.h"
 #include "host/files.h"
@@ -36,7 +37,10 @@ class Parser {
   Section section(std::string title) { return {&options_, std::move(title)}; }
   bool has(const std::string& name) const { return std::ranges::count(options_, name, &Option::name) > 0; }
   void require_only(const std::string& name);
-  void accept_foreign_options() { accepts_foreign_ = true; }
+  void accept_foreign_options() {
+    accepts_foreign_ = true;
+    line_.foreign = ForeignOptions(split_words(line_.command).back());
+  }
   // Words that are no option's value. Then no option may take a list.
   void accept_operands() { accepts_operands_ = true; }
 
@@ -44,18 +48,27 @@ class Parser {
   CommandLine parse(const Arguments& arguments, Files& files);
 
  private:
-  Option& find(const std::string& name);
+  // Null if there is none.
+  Option* lookup(const std::string& name);
+  Option& find(const std::string& name) { return *lookup(name); }
+  std::string complaint_about(const Flag& unknown) const;
+  Flag without_negation(Flag flag);
   Json values() const;
   Arguments without_operands(const Arguments& arguments);
-  void apply(const std::vector<Flag>& flags);
-  void apply_config(const fs::path& path, Files& files);
+  void set(const std::vector<Flag>& flags, std::vector<std::string>& problems);
+  // `origin` goes before each of their problems, which are gathered so that one attempt shows them all.
+  void apply(std::vector<Flag> flags, const std::string& origin);
+  void refuse_any_problems() const;
+  void apply_config(const fs::path& path, Files& files, std::string_view left_out = "");
+  void apply_config_of_resumed(const std::vector<Flag>& flags, Files& files);
   // The saved config of the run that is resumed, or null.
   Json resumed_config(Files& files);
-  void apply_stack_defaults(Files& files);
+  void apply_stack_rules(Files& files);
 
   std::string example_;
   CommandLine line_;
   std::deque<Option> options_;
+  std::vector<std::string> problems_;
   bool accepts_foreign_ = false;
   bool accepts_operands_ = false;
   bool is_from_saved_config_ = false;

@@ -31,7 +31,7 @@ constexpr auto kCommands = std::to_array<Command>({
     {"inspect", run_inspect, "Show each row as it will be trained"},
     {"grade", run_grade, "Score saved responses with a reward"},
     {"export", run_export, "Turn a checkpoint, or a model and an adapter, into Hugging Face files"},
-    {"plan", run_plan, "Show a job's layout and memory, without running it"},
+    {"plan", run_plan, "Check a job's data, rewards, layout and memory, without running it"},
     {"doctor", run_doctor, "Check the versions, the devices, and every kernel and collective"},
     {"compare", run_compare, "Lay two runs over each other, and say whether they agree"},
     {"bench", run_bench, "Measure training and sampling on this machine, against its ceilings"},

@@ -70,7 +70,8 @@ void run_generate(const Arguments& arguments, Host& host) {
           .all();
   rank.see_images(largest_image_of(prompts), source, host);
   RolloutConfig config = options.rollout.config(source.spec(), encoder.stop_tokens());
-  config.sampling.token_texts = episodes.token_texts();
+  const std::vector<std::string> token_texts = options.rollout.token_texts(encoder);
+  config.sampling.token_texts = token_texts;
   const int64_t batch_size = std::min(options.rollout.batch_size, std::ssize(prompts));
   const JobPlan plan = plan_job(
       JobRequest{workload, options.sizes}.with_images(source.spec().vision, largest_image_of(prompts)),

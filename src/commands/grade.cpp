@@ -74,17 +74,21 @@ void run_grade(const Arguments& arguments, Host& host) {
   const std::vector<Rewarded> results = rewards.score(samples);
   std::vector<AnswerGroup> groups;
   RewardTally tally;
-  for (const Rewarded& result : results) {
+  for (size_t i = 0; i < results.size(); ++i) {
+    const Rewarded& result = results[i];
     tally.add(result);
     Json graded{
         {"reward", or_null(result.reward)}, {"answer", or_null(result.answer)}, {"rewards", result.by_name}};
     if (!result.reward) graded["failure"] = result.failure;
     if (result.timed_out) graded["timed_out"] = true;
-    groups.push_back({{.raw_reward = result.reward, .rewards_by_name = result.by_name}});
+    if (!result.extras.empty()) graded["reward_extras"] = result.extras;
+    if (i == 0 || samples[i]["group"] != samples[i - 1]["group"]) groups.emplace_back();
+    groups.back().push_back(
+        {.raw_reward = result.reward, .rewards_by_name = result.by_name, .reward_extras = result.extras});
     output.write(graded);
   }
+  note("{}", RewardFigures(groups, rewards.names()).text(tally));
   tally.report_failures();
-  note("{}", RewardFigures(groups, rewards.names()).text());
 }
 
 }  // namespace onefold

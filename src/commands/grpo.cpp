@@ -5,6 +5,7 @@
 #include "rl/reward_model_sampler.h"
 #include "run/data_loader.h"
 #include "run/rank.h"
+#include "run/splits.h"
 #include "sampling/colocated_sampler.h"
 #include "sampling/engine_server.h"
 #include "sampling/remote_sampler.h"
@@ -26,8 +27,8 @@ class GrpoRank {
   Json train() {
     const JobPlan plan =
         plan_job(with_saved_sizes(see_images(), folder_, rank_.line()), rank_.device(), facts());
-    const Json chosen{{"num_rollout", config_.collection.last_round},
-                      {"eval_prompt_data", evaluation_.sources()}};
+    Json chosen{{"eval_prompt_data", evaluation_.sources()}};
+    if (!options_.steps && !options_.epochs) chosen["num_rollout"] = config_.collection.last_round;
     TrainingRun run(plan, run_config(), rank_.line().with(chosen), folder_, source_, host_);
     const Roles roles = request_.roles();
     if (!plan.engines) {
@@ -108,7 +109,8 @@ class GrpoRank {
     }
     for (const auto& [name, is_given] : {std::pair{"dynamic-sampling", options_.dynamic_sampling},
                                          {"overlong-penalty", options_.overlong_penalty != 0},
-                                         {"eval-prompt-data", !options_.evaluation.prompt_data.empty()}}) {
+                                         {"eval-prompt-data", !options_.evaluation.prompt_data.empty()},
+                                         {"split-dataset-ratio", options_.evaluation.split_ratio > 0}}) {
       if (is_given) refuse("--{} needs a reward; pass --rm-type or --custom-rm-path, or leave it out", name);
     }
     return rewards;
@@ -136,7 +138,7 @@ class GrpoRank {
   RlConfig loop_config() const {
     RlConfig config =
         options_.loop_config(source_.spec(), stop_tokens(), std::ssize(prompts_), request_.workload.layout);
-    config.collection.rollout.sampling.token_texts = episodes_.token_texts();
+    config.collection.rollout.sampling.token_texts = token_texts_;
     config.collection.has_rewards = job().any(!rewards_.empty());
     config.round.needs_rewards = config.collection.has_rewards && !options_.loss.distills;
     return config;
@@ -160,13 +162,15 @@ class GrpoRank {
   }
 
   RunConfig run_config() const {
-    const int64_t rounds = config_.collection.last_round;
     note("data     {}; {} of {} prompts x {} answers, {} each", counted(std::ssize(prompts_), "prompt"),
-         counted(rounds, "round"), options_.rollout.batch_size, options_.rollout.answers,
-         counted(config_.steps_per_round, "step"));
+         counted(config_.collection.last_round, "round"), options_.rollout.batch_size,
+         options_.rollout.answers, counted(config_.steps_per_round, "step"));
+    if (!rewards_.empty())
+      note("reward   {}; {}", joined(rewards_.names(), ", "),
+           label_text(prompts_[0], options_.reward.label_key));
     RunConfig config{
         .optimization =
-            options_.training.optimizer.config(request_.workload, rounds * config_.steps_per_round),
+            options_.training.optimizer.config(request_.workload, options_.steps_for(prompts_.size())),
         .data_fingerprint = fingerprint(prompts_),
         .headline_metric = config_.round.needs_rewards ? "rollout/raw_reward" : "train/teacher_kl",
         .comparable_metrics = evaluation_.metric_names(),
@@ -225,9 +229,10 @@ class GrpoRank {
                                           options_.reward.model_weight(),
                                           run.limit()});
     }
-    RlLoop loop(config_, {run, judged ? *judged : sampler, prompts_, evaluation_,
-                          reference ? &*reference : nullptr, teacher ? &*teacher : nullptr,
-                          folder_.world().from_leader([&] { return reward_inputs(); })});
+    RlLoop loop(config_,
+                {run, judged ? *judged : sampler, prompts_, evaluation_, reference ? &*reference : nullptr,
+                 teacher ? &*teacher : nullptr, options_.reward.label_key,
+                 folder_.world().from_leader([&] { return reward_inputs(); })});
     return run.train(loop);
   }
 
@@ -244,26 +249,31 @@ class GrpoRank {
                                                            options_.reward, job().leads(), host_.files);
   Rewards rewards_ = job().leads() ? build_rewards() : Rewards();
   Records<Prompt> prompts_ = read(options_.rollout.prompt_data, RowUse::kTraining);
+  std::vector<Prompt> held_out_ =
+      hold_out(prompts_, options_.evaluation.split_ratio, options_.training.model.seed, &Prompt::index).all();
+  std::vector<std::string> token_texts_ = options_.rollout.token_texts(encoder_);
   std::optional<TeacherText> teacher_text_ = read_teacher();
   RlConfig config_ = loop_config();
   Evaluation evaluation_{
       options_.evaluation,
       config_.collection.rollout,
       [this](const std::vector<std::string>& specs) { return read(specs, RowUse::kHeldOut).all(); },
+      std::move(held_out_),
       rewards_,
       options_.training.model.seed,
       job()};
 };
 
-void train_on_samples(const GrpoOptions& options, const CommandLine& line, Host& host) {
+void train_on_samples(GrpoOptions options, const CommandLine& line, Host& host) {
   RunFolder folder(options.training.output, host);
   if (options.reward.is_empty() && !options.rollout.episodes.makes_prompts() && !options.loss.has_teacher())
     refuse(
         "GRPO needs a reward; pass --rm-type, --custom-rm-path or --reward-model, or else a --teacher-model");
+  const Ranks ranks = options.async.count_ranks(options.training.device, host.cluster);
+  options.take_foreign_batch(line, ranks);
   options.check();
   RlSources sources = options.open_models(host.files, /*with_weights=*/true);
   const ModelSource& source = sources.policy;
-  const Ranks ranks = options.async.count_ranks(options.training.device, host.cluster);
   const JobRequest request = options.request(line, sources, ranks);
   check_fits(request, ranks);
   if (hand_over_to_launcher(ranks, source.spec(), line, host.cluster)) return;

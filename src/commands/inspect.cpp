@@ -1,6 +1,6 @@
 #include "base/stop_signal.h"
 #include "commands/commands.h"
-#include "commands/options/shared_options.h"
+#include "commands/options/sft_options.h"
 #include "run/data_loader.h"
 
 namespace onefold {
@@ -10,12 +10,8 @@ struct InspectOptions {
   void declare(Parser& parser) {
     declare_model(parser, model);
     auto add = parser.section("Data");
-    add("dataset", datasets, "Files or folders of rows, as for sft or dpo").required().names_a_path();
-    add("max-length", max_length,
-        formatted("Maximum tokens per row; longer rows are dropped and counted (default: {})",
-                  kDefaultMaxLength))
-        .at_least(2);
-    add("split-turns", split_turns, "Make one sample per assistant turn");
+    add("dataset", data.datasets, "Files or folders of rows, as for sft or dpo").required().names_a_path();
+    declare_rows(add, data, /*of_sft=*/true);
     add("pairs", pairs, "Read the rows as dpo does (default: if the first is a pair that sft would refuse)");
     add("json", json,
         "Print input_ids and labels, as one JSON line per row; a pair has them under chosen and rejected");
@@ -26,9 +22,7 @@ struct InspectOptions {
   ModelOptions model;
   TextOptions text;
   DeviceOptions device;  // unused, so that the options of a training command can be pasted
-  std::vector<std::string> datasets;
-  std::optional<int64_t> max_length;
-  bool split_turns = false;
+  DatasetOptions data;
   std::optional<bool> pairs;
   bool json = false;
 };
@@ -64,11 +58,11 @@ std::string shown(const Example& example, const std::string& title, const Encode
 bool starts_with_a_pair(const InspectOptions& options, const ModelSource& source) {
   // A pipe has been read already.
   const auto is_pipe = [](const std::string& spec) { return fs::is_other(DataSpec::parse(spec).path); };
-  if (std::ranges::any_of(options.datasets, is_pipe)) return false;
+  if (std::ranges::any_of(options.data.datasets, is_pipe)) return false;
   RowAccess access = source.row_access(options.text);
   access.use = RowUse::kTraining;
   std::optional<bool> first;
-  Rows(options.datasets, access).each([&](const Row& row) {
+  Rows(options.data.datasets, access).each([&](const Row& row) {
     if (!first && row.problem.empty()) first = is_pair(row.value);
   });
   return first == true;
@@ -76,7 +70,7 @@ bool starts_with_a_pair(const InspectOptions& options, const ModelSource& source
 
 void show_examples(Records<Example> examples, const InspectOptions& options, const Encoder& encoder,
                    Console& console) {
-  keep_trainable(examples, options.max_length);
+  keep_trainable(examples, options.data.max_length);
   for (int64_t i = 0; i < std::ssize(examples); ++i) {
     throw_if_stop_requested();
     const Json row = ids_and_labels(examples[i]);
@@ -86,7 +80,7 @@ void show_examples(Records<Example> examples, const InspectOptions& options, con
 
 void show_pairs(Records<Pair> pairs, const InspectOptions& options, const Encoder& encoder,
                 Console& console) {
-  keep_trainable(pairs, options.max_length);
+  keep_trainable(pairs, options.data.max_length);
   for (int64_t i = 0; i < pairs.size(); ++i) {
     throw_if_stop_requested();
     const Pair pair = pairs[i];
@@ -104,19 +98,19 @@ void run_inspect(const Arguments& arguments, Host& host) {
       {"inspect", "--model Qwen/Qwen3-0.6B --dataset 'train.jsonl#3'"}, arguments, host.files);
 
   const ModelSource source(options.model, host.files, /*with_weights=*/false);
-  const Encoder encoder = source.make_encoder(options.text, options.max_length.value_or(kDefaultMaxLength));
+  const Encoder encoder = source.make_encoder(options.text, options.data.longest_text());
   const DataLoader loader(source, options.text, encoder, host.files);
   std::optional<Records<Example>> examples;
   try {
     if (options.pairs != true)
-      examples = loader.examples(options.datasets, RowUse::kTraining, options.split_turns);
+      examples = loader.examples(options.data.datasets, RowUse::kTraining, options.data.rules());
   } catch (const Refusal&) {
     if (options.pairs || !starts_with_a_pair(options, source)) throw;
   }
   if (examples) {
     show_examples(*examples, options, encoder, host.console);
   } else {
-    show_pairs(loader.pairs(options.datasets, RowUse::kTraining, {}), options, encoder, host.console);
+    show_pairs(loader.pairs(options.data.datasets, RowUse::kTraining, {}), options, encoder, host.console);
   }
 }
 

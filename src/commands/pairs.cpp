@@ -43,6 +43,10 @@ void train_on_pairs(const PairOptions& options, const OfflineJob& job, Host& hos
 
   const int64_t pairs = data.training.size();
   const JobPlan plan = job.plan(longest_pair(data, source.spec()), pairs, data.largest_image());
+  if (encoder.has_tokenizer() && !rules.scores_whole) {
+    note("sample   the first pair prefers {} to {}", trained_text(data.training[0].chosen, encoder),
+         trained_text(data.training[0].rejected, encoder));
+  }
   const std::string training_fingerprint = fingerprint(data.training);
   RunConfig config = options.run_config(plan.workload(), ceil_div(pairs, job.batch_size),
                                         training_fingerprint, data.validation.has_value());

@@ -3,6 +3,8 @@
 #include "commands/commands.h"
 #include "commands/options/grpo_options.h"
 #include "commands/options/pair_options.h"
+#include "commands/planning/hosts.h"
+#include "commands/planning/inputs.h"
 #include "data/examples.h"
 #include "model/layout_rules.h"
 #include "plan/memory_advice.h"
@@ -12,11 +14,12 @@ namespace onefold {
 namespace {
 
 constexpr const char* kPlanExample = "--model config.json --nproc-per-node 8 --device-memory 64GiB";
+constexpr const char* kOwnOptions = "device-memory host-memory mean-length device-tflops device-gbps json";
 // What stands in for the data, and for a device that is not here.
 constexpr int64_t kAssumedPromptTokens = 1024;
 constexpr int64_t kAssumedMemory = int64_t{64} << 30U;
 
-int64_t parse_memory(const std::string& text) {
+int64_t parse_memory(std::string_view option, const std::string& text) {
   const std::map<std::string, double> units{{"b", 1},      {"mb", 1e6},  {"mib", 0x1p20},
                                             {"m", 0x1p20}, {"gb", 1e9},  {"gib", 0x1p30},
                                             {"g", 0x1p30}, {"tb", 1e12}, {"tib", 0x1p40}};
@@ -25,7 +28,7 @@ int64_t parse_memory(const std::string& text) {
   const auto unit = units.find(lowercased(trimmed(end)));
   const double bytes = unit == units.end() ? 0 : amount * unit->second;
   if (!std::isfinite(bytes) || bytes < 1 || bytes > 0x1p50)
-    refuse("--device-memory {} is not allowed; give a size with its unit, such as 64GiB", text);
+    refuse("--{} {} is not allowed; give a size with its unit, such as 64GiB", option, text);
   return static_cast<int64_t>(bytes);
 }
 
@@ -37,6 +40,7 @@ struct PlanOptions {
     auto add = parser.section("Plan");
     add("device-memory", memory,
         "Memory per device, such as 64GiB; exit with status 2 if the job does not fit");
+    add("host-memory", host_memory, "Memory per host, such as 1TiB; the same");
     add("mean-length", mean_length,
         "For the time: mean tokens per sample, per pair, or per sampled answer (default: the maximum)")
         .within(1, 1e9);
@@ -49,6 +53,7 @@ struct PlanOptions {
 
   JobOptions job;
   std::string memory;
+  std::string host_memory;
   std::optional<int64_t> mean_length;
   std::optional<double> tflops;
   std::optional<double> gigabytes;
@@ -62,7 +67,7 @@ DeviceProfile planned_device(BackendRequest request, const std::string& memory) 
   }
   request.leaves_closed = !memory.empty();
   DeviceProfile device = describe_device(request);
-  if (!memory.empty()) device.memory = parse_memory(memory);
+  if (!memory.empty()) device.memory = parse_memory("device-memory", memory);
   if (device.memory == 0) device.memory = kAssumedMemory;
   return device;
 }
@@ -216,8 +221,21 @@ std::string time_text(const JobPlan& job, const RoundShape& round, const TimeEst
   return text;
 }
 
+// `before` is how a step's samples come about.
+void add_batch(const std::string& before, int64_t per_step, const char* unit, const Layout& layout,
+               Findings& findings) {
+  findings.add_line(
+      "batch", formatted("{}{} per step: up to {} for each of {}", before, counted(per_step, unit),
+                         ceil_div(per_step, layout.data()), counted(layout.data(), "data-parallel rank")));
+  findings.json["batch"].update({{"per_step", per_step}, {"data_parallel_ranks", layout.data()}});
+  if (per_step >= layout.data()) return;
+  findings.add_warning(formatted("a step has {} for {}, so some are idle; raise --global-batch-size",
+                                 counted(per_step, unit), counted(layout.data(), "data-parallel rank")));
+}
+
 void show_plan(const JobRequest& request, const Ranks& ranks, const DataFacts& data, RoundShape round,
-               const std::function<bool(const Layout&)>& keeps_batch, const auto& options, Console& console) {
+               const std::function<bool(const Layout&)>& keeps_batch, const auto& options,
+               const CommandLine& line, const Arguments& arguments, Findings& findings, Console& console) {
   DeviceProfile device = planned_device(ranks.device_for(request.workload.spec), options.memory);
   if (options.tflops) device.rates.flops = *options.tflops * 1e12;
   if (options.gigabytes) device.rates.bandwidth = *options.gigabytes * 1e9;
@@ -229,29 +247,43 @@ void show_plan(const JobRequest& request, const Ranks& ranks, const DataFacts& d
   const JobPlan plan = plan_job(request, device, data);
   const TimeEstimate time = estimate_time(plan, round);
   const std::optional<FasterPlan> faster = faster_plan(plan, data, round, keeps_batch);
+  check_host_memory(plan,
+                    options.host_memory.empty()
+                        ? std::nullopt
+                        : std::optional(parse_memory("host-memory", options.host_memory)),
+                    findings);
+  check_groups(plan, findings);
+  findings.unchecked.emplace_back("the weights, and the devices, which onefold doctor tries");
+  const std::string checked = std::exchange(findings.text, "");
+  add_commands(line, arguments, kOwnOptions, ranks, findings);
   Json result = plan_json(plan);
-  result["time_estimate"] = time_json(time, faster);
-  console.emit(result,
-               options.json ? to_text(result) : plan_text(plan) + time_text(plan, round, time, faster));
+  result.update(findings.json);
+  result.update({{"time_estimate", time_json(time, faster)},
+                 {"not_checked", findings.unchecked},
+                 {"problems", findings.problems}});
+  console.emit(result, options.json ? to_text(result)
+                                    : formatted("{}{}{}\nnot checked\n  {}{}", plan_text(plan), checked,
+                                                time_text(plan, round, time, faster),
+                                                joined(findings.unchecked, "\n  "), findings.text));
 
   std::string problem = memory_problem(plan.memory);
   if (problem.empty() && plan.engines) problem = memory_problem(*plan.engines);
-  if (problem.empty()) return;
-  if (!options.memory.empty()) refuse("{}", problem);
-  warn("{}", problem);
+  if (!problem.empty() && options.memory.empty()) warn("{}", problem);
+  if (!problem.empty() && !options.memory.empty()) findings.problems.push_back(problem);
+  if (!findings.problems.empty()) refuse("{}", joined(findings.problems, "\n"));
 }
 
-// In tokens, and the model then has its tower. 0 where no option speaks of images.
-int64_t assume_images(ModelSource& source, int64_t longest_text) {
+// In tokens, and the model then has its tower. 0 where neither an option nor a row speaks of images.
+int64_t assume_images(ModelSource& source, int64_t longest_text, int64_t largest_seen) {
   const ImageOptions& options = source.options().images;
   const ImageRules rules = source.image_rules();
   if (!rules.obstacle.empty()) return 0;
-  if (!options.max_pixels && !options.min_pixels && !source.spec().vision) {
+  if (!options.max_pixels && !options.min_pixels && !source.spec().vision && largest_seen == 0) {
     note("planning for text alone; for images, pass --max-pixels");
     return 0;
   }
   source.see_images();
-  return std::min(rules.most_tokens(), longest_text);
+  return std::min(largest_seen > 0 && !options.max_pixels ? largest_seen : rules.most_tokens(), longest_text);
 }
 
 template <typename Options>
@@ -260,7 +292,10 @@ void plan_steps(const std::string& command, const Arguments& arguments, Host& ho
   const OfflineOptions& job = options.job;
   ModelSource source(job.training.model, host.files, /*with_weights=*/false);
   const Ranks ranks = Ranks::count(job.training.device, host.cluster);
-  const int64_t largest_image = assume_images(source, job.data.max_length.value_or(kDefaultMaxLength));
+  Findings findings;
+  const SampledRows sampled = check_rows(job, source, host.files, findings);
+  const int64_t largest_image =
+      assume_images(source, job.data.max_length.value_or(kDefaultMaxLength), sampled.largest_image);
   const JobRequest request =
       job.training.request(line, source, ranks).with_images(source.spec().vision, largest_image);
   const DataFacts data{(job.has_pairs ? 2 : 1) * job.data.max_length.value_or(kDefaultMaxLength),
@@ -276,7 +311,9 @@ void plan_steps(const std::string& command, const Arguments& arguments, Host& ho
   if constexpr (std::is_same_v<Options, DpoOptions>) {
     if (options.job.loss().needs_reference()) step.frozen_passes = 1 / std::max(1.0, job.epochs);
   }
-  show_plan(request, ranks, data, step, keeps_batch, options, host.console);
+  const char* const unit = job.data.packing ? "pack" : "row";
+  add_batch("", data.samples_per_step, job.has_pairs ? "pair" : unit, request.workload.layout, findings);
+  show_plan(request, ranks, data, step, keeps_batch, options, line, arguments, findings, host.console);
 }
 
 double frozen_passes_of(const GrpoOptions& job, const Workload& workload) {
@@ -291,14 +328,18 @@ double frozen_passes_of(const GrpoOptions& job, const Workload& workload) {
 template <typename Options>
 void plan_rounds(const std::string& command, const Arguments& arguments, Host& host) {
   const auto [options, line] = parse<PlanOptions<Options>>({command, kPlanExample}, arguments, host.files);
-  const GrpoOptions& job = options.job;
+  GrpoOptions job = options.job;
+  const Ranks ranks = job.async.count_ranks(job.training.device, host.cluster);
+  job.take_foreign_batch(line, ranks);
   job.check();
   RlSources sources = job.open_models(host.files, /*with_weights=*/false);
   const ModelSource& source = sources.policy;
-  const Ranks ranks = job.async.count_ranks(job.training.device, host.cluster);
-  const int64_t prompt = std::min(job.rollout.max_prompt_length.value_or(kAssumedPromptTokens),
-                                  job.rollout.longest_prompt(source.spec()));
-  const int64_t largest_image = assume_images(sources.policy, prompt);
+  Findings findings;
+  const SampledRows sampled = check_prompts(job, line, source, host.files, findings);
+  const int64_t prompt =
+      std::min(job.rollout.max_prompt_length.value_or(std::max(kAssumedPromptTokens, sampled.longest_prompt)),
+               job.rollout.longest_prompt(source.spec()));
+  const int64_t largest_image = assume_images(sources.policy, prompt, sampled.largest_image);
   if (largest_image > 0) {
     sources.check_all_see();
     sources.for_each_frozen([](ModelSource& frozen) { frozen.see_images(); });
@@ -309,13 +350,28 @@ void plan_rounds(const std::string& command, const Arguments& arguments, Host& h
       .samples = job.samples_per_round(),
       .prompt = prompt,
       .longest_answer = std::min(data.longest_sample - prompt, job.rollout.max_response_length),
-      .steps = job.samples_per_round() / job.samples_per_step(),
+      .steps = job.steps_per_round(),
+      .epochs = job.epochs_per_round,
       .chunks = job.chunks(source.spec()),
       .rounds_ahead = job.rounds_ahead(),
       .frozen_passes = frozen_passes_of(job, request.workload),
       .replays_routes = job.replays_routes};
-  show_plan(
-      request, ranks, data, round, [](const Layout& /*layout*/) { return true; }, options, host.console);
+  findings.json["batch"] = {{"prompts", job.rollout.batch_size},
+                            {"answers", job.rollout.answers},
+                            {"steps_per_round", job.steps_per_round()}};
+  add_batch(formatted("{} x {} = {} per round, trained {} in {}; ", counted(job.rollout.batch_size, "prompt"),
+                      counted(job.rollout.answers, "answer"), counted(job.samples_per_round(), "sample"),
+                      counted(job.epochs_per_round, "time"), counted(job.steps_per_round(), "step")),
+            job.samples_per_step(), "sample", request.workload.layout, findings);
+  const auto keeps_batch = [&job, &line = line](const Layout& layout) {
+    try {
+      const auto theirs = line.foreign.round_size(layout.data(), job.rollout.answers);
+      return !theirs || theirs->per_step == job.samples_per_step();
+    } catch (const Refusal&) {
+      return false;
+    }
+  };
+  show_plan(request, ranks, data, round, keeps_batch, options, line, arguments, findings, host.console);
 }
 
 }  // namespace

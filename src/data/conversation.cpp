@@ -114,6 +114,8 @@ void Conversation::add_question(Fields& row, const std::string& key) {
 
 void Conversation::add_default_system(const std::string& text) {
   if (text.empty() || messages[0]["role"] == "system") return;
+  if (!images.empty() && text.find(kImageTag) != kNowhere)
+    refuse("--system has {}, which would take the place of the row's image; reword it", kImageTag);
   messages.insert(messages.begin(), Json{{"role", "system"}, {"content", text}});
   trained.insert(trained.begin(), false);
 }

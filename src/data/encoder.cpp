@@ -50,6 +50,12 @@ Encoder::Encoder(std::unique_ptr<Tokenizer> tokenizer, EncoderConfig config)
     : tokenizer_(std::move(tokenizer)), config_(std::move(config)) {
   if (tokenizer_) {
     if (const auto end = tokenizer_->end_token()) config_.end_tokens.insert(config_.end_tokens.begin(), *end);
+    if (!config_.end_token.empty()) {
+      const TokenIds ids = tokenizer_->encode(config_.end_token, /*add_special_tokens=*/false).ids;
+      if (ids.size() != 1)
+        refuse("--eos-token {} is not one token of this model; check its spelling", config_.end_token);
+      config_.end_tokens.insert(config_.end_tokens.begin(), ids[0]);
+    }
     if (config_.apply_chat_template && tokenizer_->has_chat_template()) {
       chat_.emplace(*tokenizer_, config_.template_variables, config_.end_tokens);
     }
@@ -154,10 +160,10 @@ Example Encoder::conversation(Conversation conversation) const {
 }
 
 Example Encoder::with_images(Example example, const Images& images, bool are_ready) const {
-  if (images.empty()) return example;
+  if (images.empty() && !are_ready) return example;
   const TokenId placeholder = config_.images.rules().placeholder;
   TokenIds& tokens = example.tokens;
-  example.is_target.resize(tokens.size());
+  if (!images.empty()) example.is_target.resize(tokens.size());
   if (const int64_t printed = std::ranges::count(tokens, placeholder);
       !are_ready && printed != std::ssize(images)) {
     reject_row("with the chat template, the text has {} (id {}) for {}", counted(printed, "image token"),
@@ -181,7 +187,25 @@ Example Encoder::with_images(Example example, const Images& images, bool are_rea
       example.is_target[at] = 0;
     }
   }
+  if (are_ready) check_no_image_is_missing(tokens);
   return example;
+}
+
+// A model may sample the image token, but hardly within the two that templates put around it.
+void Encoder::check_no_image_is_missing(const TokenIds& tokens) const {
+  const ImageRules& rules = config_.images.rules();
+  if (!rules.obstacle.empty() || !tokenizer_) return;
+  const auto is_text = [&](TokenId id) { return id != rules.placeholder; };
+  for (auto first = tokens.begin();
+       (first = std::find(first, tokens.end(), rules.placeholder)) != tokens.end();) {
+    const auto end = std::find_if(first, tokens.end(), is_text);
+    if (first != tokens.begin() && end != tokens.end() &&
+        decode(TokenIds{*std::prev(first), *end}, /*keep_special_tokens=*/true) ==
+            "<|vision_start|><|vision_end|>")
+      reject_row(R"(the ids have the place of an image at token {}, and "images" has none for it)",
+                 first - tokens.begin());
+    first = end;
+  }
 }
 
 Example Encoder::plain_exchange(const Conversation& conversation) const {

@@ -25,7 +25,7 @@ struct Example {
   }
   static auto fields(auto& self) {
     return std::tie(self.tokens, self.is_target, self.lost_reasoning, self.row, self.untokenised_length,
-                    self.images);
+                    self.images, self.was_cut);
   }
 
   TokenIds tokens;
@@ -34,6 +34,7 @@ struct Example {
   int64_t row = 0;
   int64_t untokenised_length = 0;  // the least that it has, where it was too long to be tokenised
   Images images;
+  bool was_cut = false;
 };
 
 struct EncoderConfig {
@@ -46,6 +47,7 @@ struct EncoderConfig {
   bool checks_tool_calls = true;
   ImageReader images{{.obstacle = "the model reads only text"}, {}};
   bool trains_as_prompted = true;
+  std::string end_token;  // the user's
 };
 
 // Text to tokens and back, the same way for training and for sampling.
@@ -89,6 +91,7 @@ class Encoder {
 
  private:
   Encoding within_vocabulary(Encoding encoding) const;
+  void check_no_image_is_missing(const TokenIds& tokens) const;
   Example plain_exchange(const Conversation& conversation) const;
   Example with_end_token(Example example) const;
   Encoding encode(const std::string& text, bool add_special_tokens) const;

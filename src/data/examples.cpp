@@ -84,12 +84,37 @@ bool is_row_trained(Fields& row) {
   return is_trained;
 }
 
+// From its first target on, or from its start.
+void train_the_rest(Example& example, bool from_start) {
+  if (!example.has_target()) return;
+  bool has_begun = from_start;
+  for (size_t i = 0; i < example.tokens.size(); ++i) {
+    has_begun |= example.is_target[i] != 0;
+    example.is_target[i] = has_begun && !is_mark(example.tokens[i]) ? 1 : 0;
+  }
+}
+
+// One that would lose part of an image stays whole, and is then too long.
+void cut_to(Example& example, int64_t length) {
+  if (std::ssize(example.tokens) <= length ||
+      (!example.images.empty() && example.images.back().end_token() > length))
+    return;
+  example.tokens.resize(length);
+  example.is_target.resize(length);
+  example.was_cut = true;
+}
+
 }  // namespace
 
-std::vector<Example> examples_of(Fields& row, const Encoder& encoder, bool split_turns) {
+std::vector<Example> examples_of(Fields& row, const Encoder& encoder, const ExampleRules& rules) {
   refuse_media(row.row(), "the row");
-  std::vector<Example> examples = encode_row(row, encoder, split_turns);
+  std::vector<Example> examples = encode_row(row, encoder, rules.split_turns);
   refuse_unread_images(row);
+  for (Example& example : examples) {
+    if (rules.trained_tokens != "assistant" && !row.has("input_ids"))
+      train_the_rest(example, rules.trained_tokens == "all" || !row.has("completion"));
+    if (rules.cut_at) cut_to(example, *rules.cut_at);
+  }
   if (is_row_trained(row)) return examples;
   for (Example& example : examples) std::ranges::fill(example.is_target, 0);
   return examples;
@@ -119,8 +144,10 @@ void keep_trainable(Records<Example>& examples, std::optional<int64_t> max_lengt
   LengthLimit limit(max_length);
   int64_t no_target = 0;
   int64_t lost_reasoning = 0;
+  int64_t cut = 0;
   examples.drop_if([&](const Example& example) {
     if (!limit.admits(example)) return true;
+    cut += example.was_cut ? 1 : 0;
     no_target += example.has_target() ? 0 : 1;
     lost_reasoning += example.has_target() && example.lost_reasoning ? 1 : 0;
     return !example.has_target();
@@ -128,6 +155,7 @@ void keep_trainable(Records<Example>& examples, std::optional<int64_t> max_lengt
   limit.report(/*is_none_left=*/examples.empty());
   if (examples.empty())
     refuse("no row has a token to train; each needs an assistant turn, a completion or a label");
+  if (cut > 0) warn("cut {} of {} to --max-length, so they lack their end", cut, counted(total, "row"));
   if (no_target > 0) warn("dropped {} of {}: no token to train", no_target, counted(total, "row"));
   if (lost_reasoning > 0) {
     warn(
@@ -135,6 +163,14 @@ void keep_trainable(Records<Example>& examples, std::optional<int64_t> max_lengt
         "the last one, whose reasoning is kept if the model is asked to think",
         counted(lost_reasoning, "row"));
   }
+}
+
+std::string trained_text(const Example& example, const Encoder& encoder) {
+  TokenIds trained;
+  for (size_t i = 1; i < example.tokens.size(); ++i) {
+    if (example.is_target[i] != 0) trained.push_back(example.tokens[i]);
+  }
+  return abridged(to_text(encoder.decode(trained, /*keep_special_tokens=*/true)), 200);
 }
 
 std::string fingerprint(const Records<Example>& examples) {

@@ -7,8 +7,14 @@ namespace onefold {
 
 constexpr int64_t kDefaultMaxLength = 8192;
 
-// A row in any supported format: as one example, or as one for each trained turn, ending with that turn.
-std::vector<Example> examples_of(Fields& row, const Encoder& encoder, bool split_turns);
+struct ExampleRules {
+  bool split_turns = false;  // one example for each trained turn, ending with that turn
+  std::string trained_tokens = "assistant";
+  std::optional<int64_t> cut_at;
+};
+
+// A row in any supported format.
+std::vector<Example> examples_of(Fields& row, const Encoder& encoder, const ExampleRules& rules);
 
 // Counts the rows that are too long.
 class LengthLimit {
@@ -31,6 +37,9 @@ class LengthLimit {
 
 // Drops and counts the examples that are too long or have nothing to train. Refuses if none is left.
 void keep_trainable(Records<Example>& examples, std::optional<int64_t> max_length);
+
+// Quoted, and abridged to fit a line or two.
+std::string trained_text(const Example& example, const Encoder& encoder);
 
 // Changes with any token or mask.
 std::string fingerprint(const Records<Example>& examples);

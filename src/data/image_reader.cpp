@@ -46,11 +46,11 @@ std::pair<int64_t, int64_t> ImageRules::grid_of(int64_t width, int64_t height) c
 }
 
 bool is_embedded_image(std::string_view text) {
-  // How JPEG, PNG, WebP and GIF begin. A path is never so long.
-  constexpr std::array kStarts{"/9j/4", "iVBORw0KGg", "UklGR", "R0lGOD"};
+  // How JPEG, PNG, WebP, GIF, BMP, TIFF and PPM begin. A path is never so long.
+  constexpr std::array kStarts{"/9j/4", "iVBORw0KGg", "UklGR", "R0lGOD", "Qk", "SUkqA", "TU0AK", "UDYK"};
   constexpr size_t kShortest = 40;
   return text.starts_with("data:image/") ||
-         (text.size() > kShortest && text.find('.') == kNowhere &&
+         (text.size() > kShortest && text.find_first_of(". ") == kNowhere &&
           std::ranges::any_of(kStarts, [&](const char* start) { return text.starts_with(start); }));
 }
 
@@ -59,6 +59,7 @@ Image ImageReader::locate(const std::string& name, const std::optional<fs::path>
       lowercased(name.substr(0, 8)).starts_with("http://") || lowercased(name.substr(0, 8)) == "https://";
   if (is_url && !rules_.allows_urls)
     refuse("is a URL, and none is fetched by default; pass --allow-image-urls");
+  if (is_url && folder) looked_at_[name] = "a URL";
   if (is_url || name.starts_with("data:")) return {.bytes = SharedBytes(codec_().fetch(name))};
   if (is_embedded_image(name)) return {.bytes = SharedBytes(codec_().fetch("data:;base64," + name))};
   if (!folder) refuse("is no data URL, and a server reads no file; send data:image/png;base64,...");
@@ -68,14 +69,17 @@ Image ImageReader::locate(const std::string& name, const std::optional<fs::path>
   const fs::path path = fs::exists(*folder / given, ignored) || !fs::exists(given, ignored)
                             ? *folder / given
                             : fs::absolute(given);
-  if (!fs::is_regular_file(path, ignored)) reject_row("is no file ({:.500})", path.string());
+  for (const fs::path& place : {*folder / given, fs::absolute(given)}) looked_at_[place] = stamp_of(place);
+  if (!fs::is_regular_file(path, ignored))
+    reject_row("is no file ({:.200}){}", name,
+               given.is_absolute() ? "" : " beside the data or in the working folder");
   if (std::cmp_greater(fs::file_size(path), kLargestImageFile))
     reject_row("is larger than {} ({})", byte_size(kLargestImageFile), path.string());
   return {.path = path, .stamp = stamp_of(path)};
 }
 
 Image ImageReader::read(const ImageSource& source, const std::optional<fs::path>& folder) const {
-  ++reads_;
+  looked_at_.clear();
   Image image;
   const auto explained = [&](const Refusal& error) {
     return formatted("{}{} {}", source.where, image.path.empty() ? "" : " (" + image.path + ")",
@@ -94,6 +98,7 @@ Image ImageReader::read(const ImageSource& source, const std::optional<fs::path>
                  kLargestAspectRatio);
     std::tie(image.rows, image.columns) = rules_.grid_of(width, height);
   } catch (const BadRow& error) {
+    unread_.merge(looked_at_);
     throw BadRow(explained(error));
   } catch (const Refusal& error) {
     throw Refusal(explained(error));

@@ -42,8 +42,8 @@ class ImageReader {
   const ImageRules& rules() const { return rules_; }
   // A path is looked for in `folder`, and then in the working one. With no folder, no file is read.
   Image read(const ImageSource& source, const std::optional<fs::path>& folder) const;
-  // How often it has been asked.
-  int64_t reads() const { return reads_; }
+  // The files and URLs that have given no image, with the stamps that they had.
+  const std::map<std::string, std::string>& unread() const { return unread_; }
 
  private:
   Image locate(const std::string& name, const std::optional<fs::path>& folder) const;
@@ -52,7 +52,8 @@ class ImageReader {
   std::function<ImageCodec&()> codec_;
   // The latest sizes, by digest. Rows often repeat an image.
   mutable std::map<uint64_t, std::pair<int64_t, int64_t>> sizes_;
-  mutable int64_t reads_ = 0;
+  mutable std::map<std::string, std::string> looked_at_;  // for the latest image
+  mutable std::map<std::string, std::string> unread_;
 };
 
 // Its own, or those of its file.

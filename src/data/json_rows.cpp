@@ -103,8 +103,10 @@ class RowScanner {
  private:
   void append(char character) {
     if (std::ssize(text_) >= kLargestRowBytes) {
-      refuse("{}: the row is larger than {}; split it, and save many rows as an array or one per line",
-             row_.location, byte_size(kLargestRowBytes));
+      refuse(
+          "{}: the row is larger than {}; split it or give its images as paths, and save many rows as an "
+          "array or one per line",
+          row_.location, byte_size(kLargestRowBytes));
     }
     text_ += character;
   }

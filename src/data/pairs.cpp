@@ -55,10 +55,18 @@ Conversation side_of(Fields& row, const std::string& key, const std::optional<Co
 
 // Only what follows the turns that both have is trained.
 void leave_answers(Conversation& chosen, Conversation& rejected, bool needs_one_prompt) {
-  if (chosen.messages == rejected.messages) reject_equal_answers();
   size_t common = 0;
   const auto is_same_turn = [&](size_t turn) { return chosen.messages[turn] == rejected.messages[turn]; };
   while (common < std::min(chosen.size(), rejected.size()) && is_same_turn(common)) ++common;
+  const auto images_of_prompt = [&](Conversation side) {
+    side.keep_first(common);
+    std::vector<uint64_t> digests;
+    for (const Image& image : side.images) digests.push_back(image.digest);
+    return digests;
+  };
+  if (images_of_prompt(chosen) != images_of_prompt(rejected))
+    reject_row("the two answers have different images in their prompts");
+  if (chosen.messages == rejected.messages) reject_equal_answers();
   for (Conversation* side : {&chosen, &rejected}) {
     std::fill_n(side->trained.begin(), common, false);
     bool says_something = false;

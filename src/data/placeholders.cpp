@@ -26,7 +26,24 @@ void replace_in(Json& value, std::string_view placeholder, const std::string& re
   }
 }
 
+void find_in(const Json& value, std::set<std::string>& found) {
+  if (value.is_structured()) {
+    for (const Json& part : value) find_in(part, found);
+  } else if (value.is_string() && value.get_ref<const std::string&>().find("{{") != kNowhere) {
+    const std::string text = lowercased(value.get_ref<const std::string&>());
+    for (const std::string name : {"name", "author"}) {
+      if (text.find("{{" + name + "}}") != kNowhere) found.insert(name);
+    }
+  }
+}
+
 }  // namespace
+
+std::set<std::string> placeholders_in(const Json& row) {
+  std::set<std::string> found;
+  find_in(row, found);
+  return found;
+}
 
 void Placeholders::fill(Json& row) const {
   const bool is_chinese = (name.size() > 1 || author.size() > 1) && has_chinese(to_text(row));

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "base/json.h"
 
 namespace onefold {
@@ -12,5 +14,8 @@ struct Placeholders {
   std::vector<std::string> name;
   std::vector<std::string> author;
 };
+
+// Those that it still has: "name" and "author".
+std::set<std::string> placeholders_in(const Json& row);
 
 }  // namespace onefold

@@ -63,13 +63,20 @@ Prompt encode_prompt(Fields& row, Json label, const Encoder& encoder, const Prom
   return prompt;
 }
 
+}  // namespace
+
 // A null "label" is a missing label, and no reason to take another column.
 std::string label_key_of(const Json& row, const std::string& named) {
   if (!named.empty()) return named;
   return has_key(row, "label") ? "label" : first_present(row, kLabelKeys);
 }
 
-}  // namespace
+std::string label_text(const Prompt& prompt, const std::string& named) {
+  if (prompt.label.is_null()) return "no labels";
+  const std::string key = label_key_of(prompt.row, named);
+  return formatted("labels from {}, such as {}", key.empty() ? "the last turn" : to_text(key),
+                   abridged(to_text(prompt.label), 60));
+}
 
 const Json& label_of(const Json& row, const std::string& key) {
   return field_at(row, label_key_of(row, key));

@@ -45,6 +45,11 @@ void keep_short(Records<Prompt>& prompts, int64_t max_length);
 // The row's label under `key`, or under any usual key if that is empty. Null if it has none.
 const Json& label_of(const Json& row, const std::string& key);
 
+// That key. Empty if the row has none of them.
+std::string label_key_of(const Json& row, const std::string& named);
+// `labels from "answer", such as "42"`.
+std::string label_text(const Prompt& prompt, const std::string& named);
+
 // Changes with any token or label.
 std::string fingerprint(const Records<Prompt>& prompts);
 // And with any column, which a user's reward may read.

@@ -31,6 +31,12 @@ class Records {
     return items;
   }
 
+  Records none() const {
+    Records copy = *this;
+    copy.offsets_ = {};
+    return copy;
+  }
+
   void drop_if(const std::function<bool(const T&)>& predicate) {
     std::erase_if(offsets_, [&](int64_t offset) { return predicate(at_offset(offset)); });
   }

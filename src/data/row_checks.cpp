@@ -28,8 +28,17 @@ bool is_media_key(const std::string& key) {
 }  // namespace
 
 void refuse_media(const Json& object, const std::string& where, bool is_row) {
+  const bool has_images = is_row && (!is_blank(field(object, "image")) || !is_blank(field(object, "images")));
   for (const auto& [key, value] : object.items()) {
     if (!is_media_key(key) || is_blank(value) || (is_row && is_image_key(key))) continue;
+    const bool names_an_image = is_among(key, std::array{"image_path", "image_url", "image_file"});
+    // Beside the image itself, it only says where that came from.
+    if (names_an_image && has_images) continue;
+    if (names_an_image && is_row)
+      refuse(R"({} has {}; rename the key to "image", or drop it to use the text alone)", where,
+             to_text(key));
+    if (field(object, "type") == "image")
+      refuse(R"({} is a part of a message; write {{"role": "user", "content": [PARTS]}})", where);
     refuse(
         R"({} has {}, and only text and a row's "images" are read; drop the key to use the text alone, or pass --skip-bad-rows)",
         where, to_text(key));

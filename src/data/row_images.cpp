@@ -11,13 +11,14 @@ std::vector<ImageSource> listed_sources(Fields& row, const ImageReader& reader) 
   std::vector<ImageSource> sources;
   for (const char* key : kImageKeys) {
     const Json& given = row.read(key);
-    if (is_blank(given)) continue;
+    if (is_blank(given) || (given.is_object() && std::ranges::all_of(given, &Json::is_null))) continue;
     if (!reader.rules().obstacle.empty()) {
       refuse(R"(the row has "{}", and {}; drop the key to use the text alone, or pass --skip-bad-rows)", key,
              reader.rules().obstacle);
     }
     if (!sources.empty()) reject_row(R"(the row has both "images" and "image")");
-    const Json list = is_wrapped_list(given) ? unwrapped(given, key) : given;
+    const bool is_text_of_a_list = is_wrapped_list(given) && trimmed(given.get<std::string>()).ends_with(']');
+    const Json list = is_text_of_a_list ? unwrapped(given, key) : given;
     if (!list.is_array()) return {{list, key}};
     for (const Json& source : list) sources.push_back({source, formatted("{}[{}]", key, sources.size())});
   }
@@ -30,9 +31,26 @@ bool looks_like_a_tag(const Json& message) {
   return message["role"] == "user" && (text.starts_with(kImageTag) || text.ends_with(kImageTag));
 }
 
-// TRL's rows have no tags, and it puts their images before the first question.
+// ms-swift fills these in, and here they would be trained as they are spelled.
+void refuse_swifts_markup(const Fields& row, const Conversation& conversation) {
+  for (const Json& message : conversation.messages) {
+    const auto has = [&](const char* text) {
+      return message["content"].get_ref<const std::string&>().find(text) != kNowhere;
+    };
+    if (row.has("objects") && (has("<bbox>") || has("<ref-object>")))
+      refuse(
+          R"("objects" are not read; write each box and name into the text, as the model is to give them)");
+    if (message["role"] == "user" && has("<img>") && has("</img>"))
+      refuse(R"(<img>PATH</img> is not read; write {} there, and list the path under "images")", kImageTag);
+  }
+}
+
+// TRL's rows have no tags, and it puts their images before the first question. The other stacks' have them.
 void add_trls_tags(const Fields& row, size_t count, Conversation& conversation) {
-  if (row.has("images") && !row.has("prompt")) return;
+  const auto has = [&](const char* key) { return row.has(key); };
+  if (has("images") && !has("prompt") &&
+      std::ranges::any_of(std::array{"messages", "conversations", "instruction", "query"}, has))
+    return;
   for (Json& message : conversation.messages) {
     if (message["role"] != "user") continue;
     for (; count > 0; --count) message["content"].get_ref<std::string&>().insert(0, kImageTag);
@@ -52,6 +70,7 @@ Images listed_images(Fields& row, const ImageReader& reader) {
 
 void add_images(Fields& row, const ImageReader& reader, Conversation& conversation) {
   std::vector<ImageSource> sources = listed_sources(row, reader);
+  if (reader.rules().obstacle.empty()) refuse_swifts_markup(row, conversation);
   const std::vector<ImageSource>& parts = conversation.image_parts;
   const bool expects_images =
       has_key(row.row(), "images") || std::ranges::any_of(conversation.messages, looks_like_a_tag);

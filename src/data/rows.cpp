@@ -93,7 +93,12 @@ void read_table(DataFile& file, const std::string& name, const TakeRow& take) {
 
 Rows::Rows(const std::vector<std::string>& specs, RowAccess access) : access_(std::move(access)) {
   for (const std::string& text : specs) {
-    const DataSpec spec = DataSpec::parse(text);
+    DataSpec spec = DataSpec::parse(text);
+    if (const auto& most = access_.most_rows; most && spec.begin.value_or(0) >= 0) {
+      const int64_t end = spec.begin.value_or(0) + std::min(*most, spec.count.value_or(*most));
+      spec.end = spec.end.value_or(-1) < 0 ? end : std::min(end, spec.end.value_or(end));
+      spec.count.reset();
+    }
     selections_.push_back({text, spec, sources_of(spec.path)});
   }
 }

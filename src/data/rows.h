@@ -25,6 +25,7 @@ struct RowAccess {
   Placeholders placeholders;
   RowUse use = RowUse::kAny;
   std::optional<int64_t> sample_seed = kUsualDataSeed;  // with none, "#N" takes the first rows
+  std::optional<int64_t> most_rows;                     // of each spec, from its start
 };
 
 // The rows that some specs name, one after another. They are read anew each time, and never held.

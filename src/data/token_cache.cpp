@@ -44,7 +44,7 @@ std::shared_ptr<const RecordFile> cached_records(
   auto records = RecordFile::open(path);
   if (records && (!is_current || is_current(records))) {
     fs::last_write_time(path, fs::file_time_type::clock::now(), ignored);
-    note("tokens   from the cache, {}", path.string());
+    detail("tokens   from the cache, {}", path.string());
     return records;
   }
   if (!records && fs::exists(path, ignored))
@@ -54,8 +54,12 @@ std::shared_ptr<const RecordFile> cached_records(
     return write_records(folder, path, fill);
   } catch (const Failure& error) {
     warn("the tokens are not cached: {}, or set ONEFOLD_CACHE to another folder", error.what());
-    return write_records(fs::temp_directory_path(), std::nullopt, fill);
+    return uncached_records(fill);
   }
+}
+
+std::shared_ptr<const RecordFile> uncached_records(const std::function<void(RecordWriter&)>& fill) {
+  return write_records(fs::temp_directory_path(), std::nullopt, fill);
 }
 
 }  // namespace onefold

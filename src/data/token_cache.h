@@ -12,4 +12,6 @@ std::shared_ptr<const RecordFile> cached_records(
     const fs::path& folder, const Json& key, const std::function<void(RecordWriter&)>& fill,
     const std::function<bool(const std::shared_ptr<const RecordFile>&)>& is_current = {});
 
+std::shared_ptr<const RecordFile> uncached_records(const std::function<void(RecordWriter&)>& fill);
+
 }  // namespace onefold

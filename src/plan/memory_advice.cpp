@@ -81,8 +81,8 @@ void report_memory(const MemoryPlan& plan) {
   for (const Purposes* purposes : {&usage.held, &usage.passes, &usage.sampling, &usage.scoring}) {
     for (const auto& [purpose, bytes] : *purposes) parts.push_back(purpose + " " + byte_size(bytes));
   }
-  note("memory   {}; at most {} of {}", joined(parts, ", "), byte_size(usage.peak()),
-       byte_size(plan.device().memory));
+  note("memory   at most {} of {}", byte_size(usage.peak()), byte_size(plan.device().memory));
+  detail("memory   {}", joined(parts, ", "));
   if (const std::string problem = memory_problem(plan); !problem.empty())
     warn("with its longest samples {}", problem);
 }
@@ -178,6 +178,9 @@ void report(const MemoryPlan& plan) {
   const Workload& workload = plan.workload();
   note("model    {}", model_text(plan));
   if (workload.lora) note("lora     {}", coverage_text(workload.spec, *workload.lora));
+  if (const auto& tower = workload.spec.vision;
+      tower && workload.trains && !workload.lora && !tower->trains_blocks)
+    note("images   the vision tower is frozen; --freeze-vit false trains it");
   if (workload.layout.ranks > 1) note("layout   {}", layout_text(workload.spec, workload.layout));
   if (workload.sampling && workload.sampling->layout != workload.layout) {
     note("sampler  {}{}", layout_text(workload.spec, workload.sampling->layout),

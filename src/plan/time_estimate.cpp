@@ -55,10 +55,10 @@ class TrainerTime {
   }
 
   TimeEstimate of_round() {
-    const int64_t per_step = round_.samples / round_.steps;
+    const int64_t per_step = round_.epochs * round_.samples / round_.steps;
     if (round_.frozen_passes > 0)
       add_passes(share_rounded_up(round_.frozen_passes, round_.samples), /*trains=*/false);
-    if (round_.steps > 1) add_passes(round_.samples - per_step, /*trains=*/false);
+    if (round_.steps > 1) add_passes(round_.samples - (round_.epochs > 1 ? 0 : per_step), /*trains=*/false);
     const int64_t parts = ceil_div(chunks_of(job_, round_), round_.steps);
     for (int64_t part = 0; part < parts; ++part) add_passes(ceil_div(per_step, parts), /*trains=*/true);
     for (int64_t step = 1; step < round_.steps; ++step) add_passes(per_step, /*trains=*/true);

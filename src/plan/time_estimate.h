@@ -11,6 +11,7 @@ struct RoundShape {
   int64_t mean_answer = 0;
   int64_t longest_answer = 0;
   int64_t steps = 1;
+  int64_t epochs = 1;  // over the samples, in those steps
   int64_t chunks = 1;  // in which the first step gets its samples
   int64_t rounds_ahead = 0;
   double frozen_passes = 0;  // over each sample, in units of a forward pass of the trained model

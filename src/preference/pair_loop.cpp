@@ -1,5 +1,6 @@
 #include "preference/pair_loop.h"
 
+#include "base/estimate.h"
 #include "base/hash.h"
 #include "run/base_model.h"
 #include "train/scorer.h"
@@ -105,8 +106,12 @@ Json PairLoop::evaluate() {
   }
   Json metrics = sums.metrics("eval", config_.loss);
   metrics["eval/loss"] = sums.loss_of(config_.loss);
-  note("eval/loss {:.4f}, and the chosen answer wins {:.1f}% of the pairs", sums.loss_of(config_.loss),
-       100 * sums.right / sums.pairs);
+  Estimate wins;
+  for (int64_t pair = 0; pair < std::llround(sums.pairs); ++pair)
+    wins.add(pair < std::llround(sums.right) ? 1 : 0);
+  wins.add_interval_to(metrics, "eval/reward_accuracy");
+  note("eval/loss {:.4f}, and the chosen answer wins {:.1f}% of the pairs{}", sums.loss_of(config_.loss),
+       100 * wins.mean(), wins.interval_text());
   return metrics;
 }
 

@@ -4,11 +4,13 @@
 
 #include "base/numbers.h"
 #include "base/text.h"
+#include "report/run_files.h"
 
 namespace onefold {
 namespace {
 
 constexpr size_t kRoundsJudged = 3;
+constexpr int64_t kStepsToWait = 5;
 constexpr int64_t kUnhealthyStepsJudged = 3;
 constexpr double kMost = 0.5;
 // Entropy has collapsed when it is below both: in nats, and as a share of the highest so far.
@@ -36,14 +38,19 @@ std::vector<Concern> Concerns::add(const Json& metrics, bool is_last) {
   if (first_.is_null()) first_ = metrics;
   if (metrics.contains("train/reward_accuracy")) judge_pairs(metrics, is_last);
   if (metrics.contains("rollout/round")) add_to_rounds(metrics);
-  if (rounds_.size() == kRoundsJudged || (is_last && !rounds_.empty())) {
+  if (rounds_.size() == kRoundsJudged || ((is_last || step_ >= kStepsToWait) && !rounds_.empty())) {
     judge_answers();
+    judge_each_reward();
     judge_episodes();
     judge_policy();
     judge_judges(metrics);
     if (metrics.contains("sync/version")) judge_balance();
   }
-  if (member(metrics, "eval/loss").is_number()) judge_validation(metrics["eval/loss"]);
+  for (const Json& evaluated : {start_of(metrics), metrics}) {
+    judge_validation(evaluated);
+    judge_evaluation(evaluated);
+  }
+  judge_gradients(metrics, is_last);
   judge_health(metrics, is_last);
   if (metrics.contains("rollout/reward_changed")) {
     set("The reward has changed", true, [&] {
@@ -55,12 +62,24 @@ std::vector<Concern> Concerns::add(const Json& metrics, bool is_last) {
 }
 
 void Concerns::add_to_rounds(const Json& metrics) {
-  if (rounds_.empty() || rounds_.back().metrics["rollout/round"] != metrics["rollout/round"])
+  if (rounds_.empty() || rounds_.back().metrics["rollout/round"] != metrics["rollout/round"]) {
+    const char* const name = "rollout/raw_reward";
+    if (!rounds_.empty())
+      reward_jitter_.add(std::abs(number_of(metrics, name) - number_of(rounds_.back().metrics, name)));
     rounds_.emplace_back();
+  }
   if (rounds_.size() > kRoundsJudged) rounds_.pop_front();
   RoundFigures& round = rounds_.back();
   round.metrics.update(metrics);
   highest_entropy_ = std::max(highest_entropy_, number_of(metrics, "train/entropy"));
+  for (const auto& [name, deviation] : metrics.items()) {
+    constexpr std::string_view kPrefix = "rollout/reward_std/";
+    if (!name.starts_with(kPrefix)) continue;
+    const std::string reward = name.substr(kPrefix.size());
+    const double mean = number_of(metrics, "rollout/reward/" + reward);
+    std::optional<double>& constant = constants_.try_emplace(reward, mean).first->second;
+    if (deviation != 0 || std::abs(constant.value_or(mean) - mean) > 1e-9) constant.reset();
+  }
   // In the first round the trainer has nothing to do but wait.
   if (metrics["rollout/round"] == 1) return;
   round.seconds += number_of(metrics, "perf/step_time");
@@ -80,7 +99,8 @@ void Concerns::judge_answers() {
   const bool has_teacher = rounds_.back().metrics.contains("train/teacher_kl");
   set("Rewards are all equal", !has_teacher && mean_of("rollout/zero_std_ratio") == 1, [&] {
     return formatted(
-        "for {} every group's rewards were equal, so nothing is learnt (mean reward {:.2f}); look at "
+        "for {} every group's rewards were equal, so there is no gradient and nothing is learnt (mean reward "
+        "{:.2f}); look at "
         "rollouts/ to see whether the prompts are too easy or too hard, or the reward misreads the answers",
         counted(std::ssize(rounds_), "round"), mean_of("rollout/raw_reward"));
   });
@@ -103,6 +123,69 @@ void Concerns::judge_answers() {
         "the reward fails for {:.3g} samples per round, which are not trained on; logs/ has the reasons",
         failures);
   });
+}
+
+void Concerns::judge_each_reward() {
+  for (const auto& [name, constant] : constants_) {
+    // An extra key may well be a fixed setting.
+    const bool is_stuck = constant && (name.find('/') == kNowhere || constant == 0);
+    const double value = constant.value_or(0);
+    set(formatted("The reward {} never varies", name), is_stuck, [&, &name = name] {
+      return formatted(
+          "the reward {} has been {:.4g} for every answer so far, so it teaches nothing; check it and the "
+          "label's "
+          "column (--label-key), as with onefold grade on rollouts/",
+          name, value);
+    });
+  }
+}
+
+void Concerns::judge_gradients(const Json& metrics, bool is_last) {
+  constexpr int64_t kFewestSteps = 3;
+  if (!member(metrics, "train/grad_norm").is_number()) return;
+  lacked_gradient_.push_back(metrics["train/grad_norm"] == 0);
+  if (std::ssize(lacked_gradient_) > kStepsToWait) lacked_gradient_.pop_front();
+  const int64_t lacked = std::ranges::count(lacked_gradient_, true);
+  // If it is every group, that is the concern.
+  const bool is_explained = mean_of("rollout/zero_std_ratio") == 1;
+  const int64_t enough = is_last ? std::min(kFewestSteps, std::ssize(lacked_gradient_)) : kFewestSteps;
+  set("Steps have no gradient", lacked >= enough && !is_explained, [&] {
+    return formatted(
+        "{} of the last {} had no gradient; {}", lacked, counted(std::ssize(lacked_gradient_), "step"),
+        rounds_.empty() ? "check what is trained with onefold inspect"
+                        : "their answers were cut off, masked or rewarded alike, so look at rollouts/, "
+                          "and raise --global-batch-size or pass --dynamic-sampling");
+  });
+}
+
+// The fall and the rise each count once it is about a standard error.
+void Concerns::judge_evaluation(const Json& metrics) {
+  constexpr double kErrorOfJitter = 0.7;
+  if (rounds_.empty()) return;
+  const double reward = mean_of("rollout/raw_reward");
+  std::optional<std::string> finding;
+  bool is_evaluated = false;
+  for (const auto& [name, value] : metrics.items()) {
+    if (!name.starts_with("eval/") || !metrics.contains(name + "/ci_low")) continue;
+    is_evaluated = true;
+    const Peak now{number_of(metrics, name), static_cast<int64_t>(number_of(metrics, "step")), reward};
+    Peak& peak = peaks_.try_emplace(name, now).first->second;
+    if (now.score > peak.score) peak = now;
+    const double error = (number_of(metrics, name + "/ci_high") - number_of(metrics, name + "/ci_low")) / 4;
+    // An extra key, as in eval/SET/reward/FUNCTION/KEY, may be one that should fall.
+    const bool is_extra = std::ranges::count(name, '/') > 3;
+    if (finding || is_extra || peak.score - now.score <= error ||
+        reward - peak.reward <= kErrorOfJitter * reward_jitter_.value())
+      continue;
+    finding = formatted(
+        "since step {} the reward has risen from {:.3g} to {:.3g}, while {} has fallen from {:.3g} to "
+        "{:.3g}; the "
+        "model may be exploiting a reward, so read the lost prompts in report.html",
+        peak.step, peak.reward, reward, name, peak.score, now.score);
+  }
+  if (is_evaluated)
+    set("The reward rises as the evaluation falls", finding.has_value(),
+        [&] { return finding.value_or(""); });
 }
 
 void Concerns::judge_episodes() {
@@ -251,8 +334,10 @@ void Concerns::judge_health(const Json& metrics, bool is_last) {
   });
 }
 
-void Concerns::judge_validation(double loss) {
-  const std::pair<double, int64_t> now{loss, step_};
+void Concerns::judge_validation(const Json& metrics) {
+  if (!member(metrics, "eval/loss").is_number()) return;
+  const double loss = metrics["eval/loss"];
+  const std::pair<double, int64_t> now{loss, static_cast<int64_t>(number_of(metrics, "step"))};
   const auto lowest = std::min(lowest_validation_loss_.value_or(now), now);
   lowest_validation_loss_ = lowest;
   set("The validation loss is rising", loss > kRiseOfValidationLoss * lowest.first, [&] {

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <deque>
+#include <map>
 
 #include "base/json.h"
+#include "base/numbers.h"
 
 namespace onefold {
 
@@ -22,8 +24,8 @@ class Concerns {
       : ignores_ends_(member(options, "ignore_eos") == true),
         has_reward_model_(!member_or<std::string>(options, "reward_model", "").empty()) {}
 
-  // Takes each step in turn, and returns what arises for the first time. Most concerns need three rounds,
-  // unless the run has no more.
+  // Takes each step in turn, and returns what arises for the first time. Most concerns need three rounds
+  // or five steps, unless the run has no more.
   std::vector<Concern> add(const Json& metrics, bool is_last);
   const std::vector<Concern>& all() const { return all_; }
 
@@ -35,25 +37,38 @@ class Concerns {
     double sampling_seconds = 0;
   };
 
+  struct Peak {
+    double score;
+    int64_t step;
+    double reward;  // in training, at that time
+  };
+
   void add_to_rounds(const Json& metrics);
   double mean_of(const std::string& name) const;
   void judge_answers();
+  void judge_each_reward();
+  void judge_gradients(const Json& metrics, bool is_last);
+  void judge_evaluation(const Json& metrics);
   void judge_episodes();
   void judge_policy();
   void judge_judges(const Json& metrics);
   void judge_pairs(const Json& metrics, bool is_last);
   void judge_balance();
   void judge_health(const Json& metrics, bool is_last);
-  void judge_validation(double loss);
+  void judge_validation(const Json& metrics);
   // Notes whether the concern holds at this step.
   void set(const std::string& name, bool holds, const std::function<std::string()>& describe);
 
   bool ignores_ends_;
   bool has_reward_model_;
   int64_t step_ = 0;
-  std::deque<RoundFigures> rounds_;  // the last few
-  Json first_;                       // the first step's metrics
-  std::deque<Json> steps_;           // the last few, of a run on pairs
+  std::deque<RoundFigures> rounds_;                         // the last few
+  Json first_;                                              // the first step's metrics
+  std::deque<Json> steps_;                                  // the last few, of a run on pairs
+  std::map<std::string, std::optional<double>> constants_;  // by reward, the one value that it has had
+  std::map<std::string, Peak> peaks_;                       // by metric of an evaluation
+  std::deque<bool> lacked_gradient_;                        // of the last few steps
+  Mean reward_jitter_;  // how far the reward moves from one round to the next
   double highest_entropy_ = 0;
   std::optional<std::pair<double, int64_t>> lowest_validation_loss_;  // and its step
   std::vector<Concern> all_;

@@ -1,28 +1,20 @@
 #include "report/run_summary.h"
 
 #include <algorithm>
-#include <fstream>
 #include <map>
 #include <set>
 
 #include "base/numbers.h"
 #include "base/text.h"
 #include "report/concerns.h"
+#include "report/evaluation_changes.h"
+#include "report/run_files.h"
 
 namespace onefold {
 namespace {
 
 constexpr size_t kMostPoints = 600;
 constexpr size_t kSamplesShown = 3;
-
-// Passes over a line that is still being written.
-void for_each_line(const fs::path& path, const std::function<void(Json)>& use) {
-  std::ifstream stream(path);
-  for (std::string line; std::getline(stream, line);) {
-    Json value = Json::parse(line, nullptr, /*allow_exceptions=*/false);
-    if (value.is_object()) use(std::move(value));
-  }
-}
 
 // A curve of bounded size: whenever it is full, neighbours are merged.
 class ThinnedCurve {
@@ -77,7 +69,7 @@ Json best_and_worst(const fs::path& folder, int64_t round) {
   std::vector<Json> samples;
   std::set<std::string> seen;
   std::map<std::string, Json> thumbnails;  // by group
-  for_each_line(folder / "rollouts" / formatted("round-{:06}.jsonl", round), [&](const Json& line) {
+  for_each_line(folder / rollouts_file(round), [&](const Json& line) {
     Json& of_group = thumbnails[to_text(member(line, "group"))];
     if (line.contains("thumbnails")) of_group = line["thumbnails"];
     if (!member(line, "reward").is_number()) return;
@@ -104,9 +96,15 @@ Json summarize_run(const fs::path& folder, const Json& options, bool has_ended) 
   std::map<std::string, double> seconds;
   Json last = Json::object();
   Json previous;
+  std::set<int64_t> evaluated;
   for_each_line(folder / "metrics.jsonl", [&](Json metrics) {
-    for (const auto& [name, value] : metrics.items()) {
-      if (value.is_number()) curves[name].add(number_of(metrics, "step"), value);
+    for (const Json& of_step : {start_of(metrics), metrics}) {
+      const auto step = static_cast<int64_t>(number_of(of_step, "step"));
+      for (const auto& [name, value] : of_step.items()) {
+        if (value.is_number() && !name.starts_with(kStartPrefix))
+          curves[name].add(static_cast<double>(step), value);
+        if (name.starts_with("eval/")) evaluated.insert(step);
+      }
     }
     add_seconds(metrics, member(options, "fully_async") == true, seconds);
     last.update(metrics);
@@ -121,6 +119,9 @@ Json summarize_run(const fs::path& folder, const Json& options, bool has_ended) 
                {"series", Json::object()},
                {"seconds", seconds},
                {"samples", best_and_worst(folder, static_cast<int64_t>(number_of(last, "rollout/round")))}};
+  summary["changes"] = evaluated.size() < 2
+                           ? Json::array()
+                           : evaluation_changes(folder, *evaluated.begin(), *evaluated.rbegin());
   for (const auto& [name, text, first_step, last_step, is_present] : concerns.all()) {
     summary["concerns"].push_back({{"name", name},
                                    {"text", text},

@@ -10,6 +10,7 @@ namespace onefold {
 //   series    by metric, [step, value] pairs, of which a long run's are means over several steps
 //   seconds   by what they were spent on
 //   samples   the `best` and the `worst` that were saved of the last `round`
+//   changes   see evaluation_changes()
 Json summarize_run(const fs::path& folder, const Json& options, bool has_ended);
 
 }  // namespace onefold

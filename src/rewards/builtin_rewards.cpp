@@ -78,6 +78,11 @@ bool gives_partial_credit(const std::string& name) {
   return rewards().contains(name) && rewards().at(name).compare == word_f1;
 }
 
+std::string right_response(const std::string& reward_name, const std::string& label) {
+  if (rewards().at(reward_name).find == whole_response) return label;
+  return formatted(R"(</think>{}Answer: \boxed{{{}}})", '\n', final_answer_of(label));
+}
+
 Grade grade(const std::string& reward_name, std::string_view response, const Json& label) {
   const Reward& reward = rewards().at(reward_name);
   const Found answer = reward.find(response);

@@ -18,6 +18,9 @@ std::vector<std::string> builtin_reward_names();
 // Whether a reward of this name is a built-in one that scores answers between right and wrong.
 bool gives_partial_credit(const std::string& name);
 
+// The label, written as this reward looks for an answer.
+std::string right_response(const std::string& reward_name, const std::string& label);
+
 // An empty label scores 0. A list of labels scores as the best of them.
 Grade grade(const std::string& reward_name, std::string_view response, const Json& label);
 

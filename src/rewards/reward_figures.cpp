@@ -23,6 +23,10 @@ std::string share_scored_text(const Mean& scored) {
                    percent == 0 || percent == 100 ? percent : std::clamp(percent, 1.0, 99.0), scored.count());
 }
 
+void add_prompt(Estimate& estimate, const Mean& of_answers) {
+  estimate.add(of_answers.sum(), static_cast<double>(of_answers.count()));
+}
+
 }  // namespace
 
 double pass_at_k(int64_t right, int64_t answers, int64_t k) {
@@ -48,10 +52,12 @@ std::vector<std::string> RewardFigures::comparable_names(const std::vector<std::
 RewardFigures::RewardFigures(const std::vector<AnswerGroup>& groups,
                              const std::vector<std::string>& rewards) {
   for (const AnswerGroup& group : groups) {
+    Mean own;
     for (const Trajectory& answer : group) {
       sum_.scored.add(answer.raw_reward.has_value());
-      if (answer.raw_reward) sum_.mean.add(*answer.raw_reward);
+      if (answer.raw_reward) own.add(*answer.raw_reward);
     }
+    add_prompt(sum_.mean, own);
   }
   for (const std::string& name : rewards) by_name_[name] = figures_of(name, groups);
   if (by_name_.size() == 1) sum_.passes = by_name_.begin()->second.passes;
@@ -64,16 +70,23 @@ RewardFigures::Figures RewardFigures::figures_of(const std::string& reward,
   for (const AnswerGroup& group : groups) {
     int64_t right = 0;
     bool applies = false;
+    Mean own;
+    std::map<std::string, Mean> extras;
     for (const Trajectory& answer : group) {
       const auto found = answer.rewards_by_name.find(reward);
       const bool is_scored = found != answer.rewards_by_name.end();
       figures.scored.add(is_scored);
       applies |= is_scored || !answer.raw_reward;
       if (!is_scored) continue;
-      figures.mean.add(found->second);
+      own.add(found->second);
+      for (const auto& [name, value] : answer.reward_extras) {
+        if (name.starts_with(reward + "/")) extras[name.substr(reward.size() + 1)].add(value);
+      }
       right += found->second == 1 ? 1 : 0;
       is_right_or_wrong &= found->second == 0 || std::abs(found->second) == 1;
     }
+    add_prompt(figures.mean, own);
+    for (const auto& [key, values] : extras) add_prompt(figures.extras[key], values);
     if (!applies) continue;
     for (const int64_t k : reported_ks(std::ssize(group)))
       figures.passes[k].add(pass_at_k(right, std::ssize(group), k));
@@ -83,7 +96,12 @@ RewardFigures::Figures RewardFigures::figures_of(const std::string& reward,
 }
 
 void RewardFigures::Figures::add_to(Json& metrics, const std::string& name) const {
-  if (mean.count() > 0) metrics[name] = mean.value();
+  for (const auto& [key, extra] : extras) {
+    metrics[formatted("{}/{}", name, key)] = extra.mean();
+    extra.add_interval_to(metrics, formatted("{}/{}", name, key));
+  }
+  if (scored.sum() > 0) metrics[name] = mean.mean();
+  mean.add_interval_to(metrics, name);
   metrics[name + "/scored_ratio"] = scored.value();
   for (const auto& [k, passed] : passes) metrics[formatted("{}/pass@{}", name, k)] = passed.value();
 }
@@ -97,17 +115,25 @@ Json RewardFigures::metrics(const std::string& prefix) const {
 }
 
 std::string RewardFigures::Figures::text() const {
-  std::string text = formatted("{} ({})", mean.count() > 0 ? formatted("{:.4f}", mean.value()) : "-",
+  std::string text = formatted("{} ({})", scored.sum() > 0 ? formatted("{:.4f}", mean.mean()) : "-",
                                share_scored_text(scored));
   for (const auto& [k, passed] : passes) text += formatted(", pass@{} {:.4f}", k, passed.value());
-  return text;
+  for (const auto& [key, extra] : extras) text += formatted(", {} {:.4f}", key, extra.mean());
+  return text + mean.interval_text();
 }
 
 std::string RewardFigures::text() const {
   std::string text = "mean reward " + sum_.text();
   for (const auto& [name, figures] : by_name_) {
-    if (by_name_.size() > 1) text += formatted("\n  {} {}", name, figures.text());
+    if (by_name_.size() > 1 || !figures.extras.empty()) text += formatted("\n  {} {}", name, figures.text());
   }
+  return text;
+}
+
+std::string RewardFigures::text(const RewardTally& tally) const {
+  std::string text = "mean reward " + sum_.text();
+  for (const auto& [name, figures] : by_name_)
+    text += formatted("\n  {} {}; {}", name, figures.text(), counted(tally.failures_of(name), "failure"));
   return text;
 }
 

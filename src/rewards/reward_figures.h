@@ -1,6 +1,7 @@
 #pragma once
 
-#include "base/json.h"
+#include "base/estimate.h"
+#include "rewards/reward_tally.h"
 #include "rollout/trajectory.h"
 
 namespace onefold {
@@ -19,20 +20,24 @@ class RewardFigures {
   // Of the answers to a run's `rewards`.
   RewardFigures(const std::vector<AnswerGroup>& groups, const std::vector<std::string>& rewards);
 
-  // `prefix` for the weighted sum and `prefix`/reward/NAME for each reward; under each /scored_ratio, and
+  // `prefix` for the weighted sum and `prefix`/reward/NAME for each reward; under each /scored_ratio, the
+  // interval over prompts, any extra keys, and
   // where the reward is right-or-wrong /pass@k. The sum has pass@k only if it is of one reward.
   Json metrics(const std::string& prefix) const;
   // "mean reward 0.4100 (100% of 200 scored), pass@1 0.4100", and a line for each of several rewards.
   std::string text() const;
+  // The same with a line for every reward, which has its failures.
+  std::string text(const RewardTally& tally) const;
 
  private:
   struct Figures {
     void add_to(Json& metrics, const std::string& name) const;
     std::string text() const;
 
-    Mean mean;
+    Estimate mean;
     Mean scored;
-    std::map<int64_t, Mean> passes;  // by k
+    std::map<std::string, Estimate> extras;  // by key
+    std::map<int64_t, Mean> passes;          // by k
   };
 
   static Figures figures_of(const std::string& reward, const std::vector<AnswerGroup>& groups);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "base/interface.h"
@@ -15,6 +16,8 @@ struct Verdict {
   std::optional<double> reward;  // none, and no failure: the function does not apply to this sample
   std::string failure;
   bool was_cut_short = false;  // the call ran out of time, or its process died
+  std::string traceback;
+  std::map<std::string, double> extras;  // the other numbers of a result such as {"score": 1, "acc": 1}
 };
 
 // A function that the host runs in worker processes with a time limit.

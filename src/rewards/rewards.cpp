@@ -3,20 +3,42 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/log.h"
 #include "rewards/builtin_rewards.h"
 
 namespace onefold {
 namespace {
 
-void add_verdict(Rewarded& result, const std::string& name, double weight, const Verdict& verdict) {
-  if (!verdict.reward) {
-    if (!verdict.failure.empty()) result.failure = name + ": " + verdict.failure;
-  } else if (!std::isfinite(*verdict.reward)) {
-    result.failure = formatted("{}: it returned {}", name, *verdict.reward);
-  } else {
+RewardFault fault_of(const std::string& name, const std::string& reason, const Verdict& verdict,
+                     const Json& sample) {
+  constexpr size_t kMostBytes = 1000;
+  // The exception's type, or the first words; and the place in the user's code.
+  std::string kind = reason.substr(0, std::min(reason.find(':'), size_t{11}));
+  if (const size_t place = verdict.traceback.rfind("  File "); place != kNowhere)
+    kind = reason.substr(0, reason.find(':')) +
+           verdict.traceback.substr(place, verdict.traceback.find('\n', place) - place);
+  const Json& index = member(sample, "prompt_index");
+  const int64_t row = index.is_number_integer() ? index.get<int64_t>() + 1 : 0;
+  std::string evidence =
+      formatted("the reward {} failed on row {}: {}\n{}", name, row, reason, verdict.traceback);
+  for (const char* key : {"prompt", "response", "label", "row"})
+    evidence += formatted("  {:<9}{}\n", key, abridged(to_text(member(sample, key)), kMostBytes));
+  evidence.pop_back();
+  // A sample that was passed over tells nothing.
+  return {name, name + " " + kind, reason.starts_with("it was not called") ? "" : evidence,
+          verdict.was_cut_short};
+}
+
+void add_verdict(Rewarded& result, const std::string& name, double weight, const Verdict& verdict,
+                 const Json& sample) {
+  if (verdict.reward && std::isfinite(*verdict.reward)) {
     result.by_name[name] = *verdict.reward;
     result.reward = result.reward.value_or(0) + (weight * *verdict.reward);
+    for (const auto& [key, value] : verdict.extras) result.extras[formatted("{}/{}", name, key)] = value;
+  } else if (verdict.reward || !verdict.failure.empty()) {
+    const std::string reason =
+        verdict.reward ? formatted("it returned {}", *verdict.reward) : verdict.failure;
+    result.failure = name + ": " + reason;
+    result.faults.push_back(fault_of(name, reason, verdict, sample));
   }
 }
 
@@ -112,7 +134,8 @@ std::vector<Rewarded> Rewards::score(const Json& samples) const {
   for (const auto& [name, weight, function] : entries_) {
     const std::vector<Verdict> verdicts =
         function ? function->score(samples) : grade_builtin(name, samples, results);
-    for (size_t i = 0; i < samples.size(); ++i) add_verdict(results[i], name, weight, verdicts.at(i));
+    for (size_t i = 0; i < samples.size(); ++i)
+      add_verdict(results[i], name, weight, verdicts.at(i), samples[i]);
   }
   for (Rewarded& result : results) {
     if (!result.reward && result.failure.empty()) result.failure = "every function returned None";
@@ -121,49 +144,19 @@ std::vector<Rewarded> Rewards::score(const Json& samples) const {
   return results;
 }
 
-void RewardTally::add(const Rewarded& result) {
-  ++samples_;
-  if (result.unanswered) ++unanswered_;
-  if (result.timed_out) ++timeouts_;
-  if (!result.reward && failures_++ == 0) first_failure_ = result.failure;
-}
-
-void RewardTally::add(const RewardTally& other) {
-  if (failures_ == 0) first_failure_ = other.first_failure_;
-  samples_ += other.samples_;
-  unanswered_ += other.unanswered_;
-  timeouts_ += other.timeouts_;
-  failures_ += other.failures_;
-  if (failed_episodes_ == 0) first_failed_episode_ = other.first_failed_episode_;
-  failed_episodes_ += other.failed_episodes_;
-}
-
-void RewardTally::add_failed_episode(const std::string& reason) {
-  ++samples_;
-  if (failed_episodes_++ == 0) first_failed_episode_ = reason;
-}
-
-void RewardTally::report_failed_episodes(bool forgives_all) const {
-  if (failed_episodes_ == 0) return;
-  if (failed_episodes_ == samples_ && !forgives_all)
-    throw RewardFailure(formatted("every one of {} failed; the first: {}", counted(samples_, "episode"),
-                                  first_failed_episode_));
-  warn("{} of {} episodes failed, and have no reward; the first: {}", failed_episodes_, samples_,
-       first_failed_episode_);
-}
-
-void RewardTally::report_failures(bool forgives_all) const {
-  if (timeouts_ > 0)
-    warn("Math-Verify ran out of time on {} of {} answers, which count as wrong", timeouts_, samples_);
-  report_failed_episodes(forgives_all);
-  if (failures_ == 0) return;
-  if (all_failed() && !forgives_all) {
-    throw RewardFailure(
-        formatted("the reward failed on every one of {}, first in {}; fix the function, or raise "
-                  "--reward-timeout if it is slow",
-                  counted(failures_, "sample"), first_failure_));
+Rewarded Rewards::score_label(const Json& sample) const {
+  const Json& given =
+      sample["label"].is_array() && !sample["label"].empty() ? sample["label"][0] : sample["label"];
+  const std::string label = given.is_null() ? "" : to_plain_text(given);
+  std::vector<Rewarded> results(1);
+  Json samples = Json::array({sample});
+  for (const auto& [name, weight, function] : entries_) {
+    samples[0]["response"] = function ? label : right_response(name, label);
+    const Verdict verdict =
+        (function ? function->score(samples) : grade_builtin(name, samples, results)).at(0);
+    add_verdict(results[0], name, weight, verdict, samples[0]);
   }
-  warn("the reward failed on {} of {} samples, first in {}", failures_, samples_, first_failure_);
+  return results[0];
 }
 
 }  // namespace onefold

@@ -10,13 +10,23 @@
 
 namespace onefold {
 
+// Of one function, on one sample.
+struct RewardFault {
+  std::string function;
+  std::string kind;      // the same for every failure of one cause
+  std::string evidence;  // the reason, the traceback and the sample
+  bool was_cut_short = false;
+};
+
 struct Rewarded {
   std::optional<double> reward;  // the weighted sum; none if a function failed or none applied
   std::string failure;
   std::map<std::string, double> by_name;
-  std::optional<std::string> answer;  // that the first built-in reward found
-  bool unanswered = false;            // a built-in reward looked for one in vain
-  bool timed_out = false;             // in comparing it with the label
+  std::optional<std::string> answer;     // that the first built-in reward found
+  bool unanswered = false;               // a built-in reward looked for one in vain
+  bool timed_out = false;                // in comparing it with the label
+  std::map<std::string, double> extras;  // by FUNCTION/KEY
+  std::vector<RewardFault> faults;
 };
 
 constexpr const char* kRewardModel = "reward_model";
@@ -45,6 +55,8 @@ class Rewards {
 
   // Each sample has at least "response", "label", and the data's whole "row".
   std::vector<Rewarded> score(const Json& samples) const;
+  // Calls each reward once, with the sample's label for its response.
+  Rewarded score_label(const Json& sample) const;
 
  private:
   struct Entry {
@@ -59,44 +71,6 @@ class Rewards {
 
   std::vector<Entry> entries_;
   std::unique_ptr<MathVerifier> verifier_;
-};
-
-// The weights are still sound, so a run saves before it stops.
-struct RewardFailure : Failure {
-  using Failure::Failure;
-};
-
-class RewardTally {
- public:
-  void add(const Rewarded& result);
-  void add(const RewardTally& other);
-  void add_failed_episode(const std::string& reason);
-  // Of a sample that was added with a reward.
-  void add_late_failure(const std::string& reason) {
-    if (failures_++ == 0) first_failure_ = reason;
-  }
-
-  double unanswered_share() const { return ratio(unanswered_, samples_); }
-  int64_t timeouts() const { return timeouts_; }
-  // Warns of time-outs and of failed samples. If there are no others it throws RewardFailure, unless that is
-  // forgiven.
-  void report_failures(bool forgives_all = false) const;
-  // The part of that which is about episodes.
-  void report_failed_episodes(bool forgives_all = false) const;
-  bool all_failed() const { return failures_ + failed_episodes_ == samples_; }
-  static auto fields(auto& self) {
-    return std::tie(self.samples_, self.unanswered_, self.timeouts_, self.failures_, self.first_failure_,
-                    self.failed_episodes_, self.first_failed_episode_);
-  }
-
- private:
-  int64_t samples_ = 0;
-  int64_t unanswered_ = 0;
-  int64_t timeouts_ = 0;
-  int64_t failures_ = 0;
-  std::string first_failure_;
-  int64_t failed_episodes_ = 0;
-  std::string first_failed_episode_;
 };
 
 }  // namespace onefold

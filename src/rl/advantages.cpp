@@ -12,15 +12,8 @@ bool are_equal(const Values& values) {
   return std::ranges::adjacent_find(values, std::not_equal_to()) == values.end();
 }
 
-double mean_of(const Values& values) {
-  return ratio(std::accumulate(values.begin(), values.end(), 0.0), values.size());
-}
-
-double divisor_of(const Values& values) {
-  const double mean = mean_of(values);
-  double squares = 0;
-  for (const double value : values) squares += (value - mean) * (value - mean);
-  return values.size() < 2 ? 1 : std::sqrt(ratio(squares, values.size() - 1)) + 1e-6;
+double divisor_of(const Values& values, const AdvantageRule& rule) {
+  return values.size() < 2 ? 1 : deviation_of(values) + rule.epsilon;
 }
 
 Values advantages_in_group(Values rewards, const AdvantageRule& rule) {
@@ -29,7 +22,7 @@ Values advantages_in_group(Values rewards, const AdvantageRule& rule) {
   // The mean of equal values can round to another value, and that residue would be divided by almost nothing.
   if (are_equal(rewards)) return Values(rewards.size());
   const double mean = mean_of(rewards);
-  const double divisor = rule.scale == AdvantageRule::Scale::kGroup ? divisor_of(rewards) : 1;
+  const double divisor = rule.scale == AdvantageRule::Scale::kGroup ? divisor_of(rewards, rule) : 1;
   const double factor =
       rule.baseline == Baseline::kOthersMean ? ratio(rewards.size(), rewards.size() - 1) : 1;
   for (double& reward : rewards) reward = (reward - mean) * factor / divisor;
@@ -37,6 +30,18 @@ Values advantages_in_group(Values rewards, const AdvantageRule& rule) {
 }
 
 }  // namespace
+
+double mean_of(const Values& values) {
+  return ratio(std::accumulate(values.begin(), values.end(), 0.0), values.size());
+}
+
+double deviation_of(const Values& values) {
+  if (are_equal(values)) return 0;
+  const double mean = mean_of(values);
+  double squares = 0;
+  for (const double value : values) squares += (value - mean) * (value - mean);
+  return std::sqrt(ratio(squares, values.size() - 1));
+}
 
 bool has_equal_rewards(const AnswerGroup& group) {
   Values rewards;
@@ -60,9 +65,10 @@ void assign_advantages(std::span<AnswerGroup> groups, const AdvantageRule& rule,
     std::ranges::copy(own, std::back_inserter(rewards));
     std::ranges::copy(advantages_in_group(own, rule), std::back_inserter(advantages));
   }
-  const double divisor = rule.needs_whole_round()
-                             ? divisor_of(rule.scale == AdvantageRule::Scale::kRound ? rewards : advantages)
-                             : 1;
+  const double divisor =
+      rule.needs_whole_round()
+          ? divisor_of(rule.scale == AdvantageRule::Scale::kRound ? rewards : advantages, rule)
+          : 1;
   auto next = advantages.begin();
   for (AnswerGroup& group : groups) {
     for (Trajectory& answer : group) answer.advantage = answer.raw_reward ? *next++ / divisor : 0;

@@ -15,11 +15,16 @@ struct AdvantageRule {
 
   Baseline baseline = Baseline::kGroupMean;
   Scale scale = Scale::kGroup;
+  double epsilon = 1e-6;  // added to that deviation
 };
 
 // `penalties` come off the rewards. There is one for each answer in turn, or none.
 void assign_advantages(std::span<AnswerGroup> groups, const AdvantageRule& rule,
                        std::span<const double> penalties = {});
+
+double mean_of(const std::vector<double>& values);
+// With n - 1, and exactly 0 for equal values.
+double deviation_of(const std::vector<double>& values);
 
 // Whether the group has nothing to teach.
 bool has_equal_rewards(const AnswerGroup& group);

@@ -69,7 +69,7 @@ void add_to_round(Round& round, std::vector<AnswerGroup>& groups, bool completes
   if (algorithm.needs_old_logprobs()) {
     measure_policy(round, measured, /*with_full=*/true, models.policy, temperature);
     // With its own as the old ones, the first step's ratios are exactly 1.
-    for (Experience* experience : round.select(round.trained(0, round.samples_per_step())))
+    for (Experience* experience : round.select(round.trained(0, round.first_of_later_steps())))
       experience->streams.erase(stream::kOldLogprobs);
   }
   assign_advantages(

@@ -91,6 +91,7 @@ std::vector<AnswerGroup> Collector::take_unequal_groups() {
 
 Json Collector::metrics_of(const std::vector<AnswerGroup>& groups) const {
   std::map<std::string, Mean> means;
+  std::map<std::string, std::vector<double>> rewards;
   int64_t failures = 0;
   int64_t staleness = 0;
   for (const AnswerGroup& group : groups) {
@@ -100,7 +101,9 @@ Json Collector::metrics_of(const std::vector<AnswerGroup>& groups) const {
       means["truncated_ratio"].add(trajectory.truncated());
       means["scored_ratio"].add(trajectory.raw_reward.has_value());
       if (trajectory.raw_reward) means["raw_reward"].add(*trajectory.raw_reward);
-      for (const auto& [name, reward] : trajectory.rewards_by_name) means["reward/" + name].add(reward);
+      for (const auto* values : {&trajectory.rewards_by_name, &trajectory.reward_extras}) {
+        for (const auto& [name, value] : *values) rewards[name].push_back(value);
+      }
       failures += trajectory.raw_reward ? 0 : 1;
       staleness =
           std::max(staleness, round_.number - 1 - trajectory.oldest_version().value_or(round_.number));
@@ -110,6 +113,10 @@ Json Collector::metrics_of(const std::vector<AnswerGroup>& groups) const {
                {"rollout/reward_failures", failures},
                {"rollout/staleness_max", staleness}};
   for (const auto& [name, mean] : means) metrics["rollout/" + name] = mean.value();
+  for (const auto& [name, values] : rewards) {
+    metrics["rollout/reward/" + name] = mean_of(values);
+    metrics["rollout/reward_std/" + name] = deviation_of(values);
+  }
   metrics.update(episode_metrics(groups));
   metrics["rollout/no_answer_ratio"] = round_.tally.unanswered_share();
   metrics["rollout/comparison_timeouts"] = round_.tally.timeouts();

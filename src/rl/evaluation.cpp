@@ -5,9 +5,9 @@
 #include "cli/option.h"
 
 namespace onefold {
-namespace {
 
-std::vector<std::string> named_sources(const std::vector<std::string>& words) {
+std::vector<std::string> EvaluationOptions::sources() const {
+  const std::vector<std::string>& words = prompt_data;
   std::set<std::string> names;
   std::vector<std::string> sources;
   for (size_t i = 0; i < words.size(); ++i) {
@@ -22,8 +22,6 @@ std::vector<std::string> named_sources(const std::vector<std::string>& words) {
   return sources;
 }
 
-}  // namespace
-
 RolloutConfig EvaluationOptions::config(RolloutConfig training) const {
   ops::SamplingRule& rule = training.sampling.rule;
   rule.temperature = temperature.value_or(rule.temperature);
@@ -36,14 +34,14 @@ RolloutConfig EvaluationOptions::config(RolloutConfig training) const {
 }
 
 Evaluation::Evaluation(const EvaluationOptions& options, const RolloutConfig& training,
-                       const ReadPrompts& read_prompts, const Rewards& rewards, int64_t seed,
-                       const World& world)
+                       const ReadPrompts& read_prompts, std::vector<Prompt> held_out, const Rewards& rewards,
+                       int64_t seed, const World& world)
     : config_(options.config(training)),
       key_(RandomKey(seed) / "evaluation"),
-      runs_before_training_(!options.skip_before_training),
       rewards_(world.from_leader([&] { return rewards.names(); })) {
-  sources_ = world.from_leader([&] { return named_sources(options.prompt_data); });
+  sources_ = world.from_leader([&] { return options.sources(); });
   for (size_t i = 0; i < sources_.size(); i += 2) sets_[sources_[i]] = read_prompts({sources_[i + 1]});
+  if (!held_out.empty()) sets_["validation"] = std::move(held_out);
 }
 
 int64_t Evaluation::largest_image() const {
@@ -67,11 +65,12 @@ std::vector<std::string> Evaluation::metric_names() const {
   return names;
 }
 
-Json Evaluation::run(Sampler& sampler, int64_t weight_version) const {
+Json Evaluation::run(Sampler& sampler, int64_t weight_version, const Keep& keep) const {
   Json metrics = Json::object();
   for (const auto& [name, prompts] : sets_) {
     const Rollout rollout = sampler.run(draw_each(prompts, key_), config_, weight_version);
     rollout.tally().report_failures();
+    for (size_t i = 0; i < prompts.size(); ++i) keep(name, rollout.groups[i], prompts[i]);
     const RewardFigures figures(rollout.groups, rewards_);
     note("eval/{} at version {}: {}", name, weight_version, figures.text());
     metrics.update(figures.metrics("eval/" + name));

@@ -126,7 +126,8 @@ Tensor PolicyObjective::loss(const ops::TokenScores& scores, int64_t first) {
                         ? estimate_kl(scores.full_logprobs - stream_or(stream::kReferenceLogprobs, {}),
                                       config_.kl_estimator)
                         : zeros;
-  if (config_.kl_coefficient != 0) token_loss = token_loss + (config_.kl_coefficient * kl);
+  if (config_.kl_coefficient != 0)
+    token_loss = token_loss + (config_.kl_coefficient * (config_.weights_kl ? kl * policy_ratio : kl));
   if (config_.entropy_coefficient != 0)
     token_loss = token_loss - (config_.entropy_coefficient * scores.entropy);
 

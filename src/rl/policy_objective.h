@@ -33,6 +33,7 @@ struct PolicyLossConfig {
   bool sequence_ratio = false;  // GSPO
   double kl_coefficient = 0;
   KlEstimator kl_estimator = KlEstimator::kLowVariance;
+  bool weights_kl = false;  // by the probability ratio, which makes its gradient unbiased
   double entropy_coefficient = 0;
   double teacher_coefficient = 0;  // for experiences that have no advantages by token
   ImportanceRule importance;

@@ -1,5 +1,6 @@
 #include "rl/rl_loop.h"
 
+#include "report/run_files.h"
 #include "rl/round_tensors.h"
 #include "sampling/sample_line.h"
 
@@ -7,7 +8,6 @@ namespace onefold {
 
 void RlLoop::train() {
   parts_.sampler.publish(version_);
-  if (parts_.run.steps_done() == 0 && parts_.evaluation.runs_before_training()) evaluate();
   while (parts_.run.begin_step()) run_round();
 }
 
@@ -44,12 +44,13 @@ void RlLoop::run_round() {
     keep_round(std::move(round), std::move(groups));
   }
   int64_t index = run.steps_done() % config_.steps_per_round;
-  if (!is_new || !config_.streams) step.add(*round_, index, /*is_last=*/true);
+  const int64_t steps_per_epoch = config_.steps_per_round / config_.round.epochs;
+  if (!is_new || !config_.streams) step.add(*round_, index % steps_per_epoch, /*is_last=*/true);
   Json metrics = apply(step, waited);
   while (++index < config_.steps_per_round) {
     run.end_step(metrics);
     if (!run.begin_step()) return;
-    step.add(*round_, index, /*is_last=*/true);
+    step.add(*round_, index % steps_per_epoch, /*is_last=*/true);
     metrics = apply(step, /*seconds_waited=*/0);
   }
 
@@ -71,22 +72,24 @@ void RlLoop::keep_round(std::unique_ptr<Round> round, std::vector<AnswerGroup> g
   next_draw_ = collector_.next_draw();
   if (!parts_.run.folder().world().leads()) return;
 
+  notes_.add(groups, [&](int64_t group) { return collector_.prompt_of(group); });
   if (!config_.saves_all_rollouts) groups.resize(std::min(groups.size(), kGroupsSavedByDefault));
   std::string lines;
   for (const AnswerGroup& group : groups) {
     const Prompt prompt = collector_.prompt_of(group.front().group);
-    // On the group's first line.
-    Json thumbnails;
-    for (const Image& image : prompt.images)
-      thumbnails.push_back(parts_.run.model().image_stores().pixels->thumbnail(image));
-    for (const Trajectory& trajectory : group) {
+    for (bool is_first = true; const Trajectory& trajectory : group) {
       for (Json& line : saved_lines(trajectory, prompt, /*is_of_a_run=*/true)) {
-        if (!thumbnails.is_null()) line["thumbnails"] = std::exchange(thumbnails, nullptr);
+        if (std::exchange(is_first, false)) add_thumbnails(prompt.images, line);
         lines += to_text(line) + "\n";
       }
     }
   }
-  parts_.run.folder().write_rollouts(version_ + 1, lines);
+  parts_.run.folder().write_lines(rollouts_file(version_ + 1), lines);
+}
+
+void RlLoop::add_thumbnails(const Images& images, Json& line) const {
+  for (const Image& image : images)
+    line["thumbnails"].push_back(parts_.run.model().image_stores().pixels->thumbnail(image));
 }
 
 Json RlLoop::apply(PolicyStep& step, double seconds_waited) {
@@ -118,7 +121,19 @@ void RlLoop::publish(Json& metrics) {
 Json RlLoop::evaluate() {
   // In mid-round the trainer is ahead of the engines.
   if (round_ && !parts_.evaluation.metric_names().empty()) parts_.sampler.publish(version_);
-  return parts_.evaluation.run(parts_.sampler, version_);
+  const int64_t step = parts_.run.steps_done();
+  std::string lines;
+  Json metrics = parts_.evaluation.run(
+      parts_.sampler, version_, [&](const std::string& set, const AnswerGroup& group, const Prompt& prompt) {
+        if (!parts_.run.folder().world().leads()) return;
+        for (const Trajectory& answer : group) {
+          Json line = evaluation_line(set, answer, prompt);
+          if (step == 0 && &answer == &group.front()) add_thumbnails(prompt.images, line);
+          lines += to_text(line) + "\n";
+        }
+      });
+  if (!lines.empty()) parts_.run.folder().write_lines(evaluation_file(step), lines);
+  return metrics;
 }
 
 Json RlLoop::state() const {
@@ -136,6 +151,8 @@ std::vector<StateTensor> RlLoop::tensors() const {
 void RlLoop::restore(const Json& state, const Checkpoint& checkpoint) {
   version_ = state.at("version");
   next_draw_ = state.at("next_draw");
+  if (checkpoint.state().at("step").get<int64_t>() / config_.steps_per_round != version_)
+    refuse("--resume: the run's rounds had another number of steps; restore --ppo-epochs");
   // Mending a reward is a good reason to resume, so a change is no fault.
   for (const auto& [name, fingerprint] : member(state, "reward_inputs").items()) {
     if (member(parts_.reward_inputs, name) == fingerprint) continue;

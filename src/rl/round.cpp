@@ -29,7 +29,7 @@ Round::Round(const Rules& rules, const Mesh& mesh, const MicroBatchLimit& limit,
              std::vector<Experience> saved)
     : experiences_(std::move(saved)), rules_(rules), mesh_(mesh), limit_(limit) {
   number_samples(0);
-  for (const int64_t i : trained(rules.samples_per_step, size())) {
+  for (const int64_t i : trained(first_of_later_steps(), size())) {
     std::vector<float>& old = experiences_[i].streams[stream::kOldLogprobs];
     if (old.empty()) old = experiences_[i].trajectory.logprobs;
   }
@@ -158,7 +158,7 @@ void Round::measure(const Shape& numbers, const std::vector<std::string>& stream
 
 Shape Round::passed_in_later_steps() const {
   Shape numbers;
-  for (int64_t first = rules_.samples_per_step; first < size(); first += rules_.samples_per_step)
+  for (int64_t first = first_of_later_steps(); first < size(); first += rules_.samples_per_step)
     std::ranges::copy(needing_passes(trained(first, first + rules_.samples_per_step), /*needs_metrics=*/true),
                       std::back_inserter(numbers));
   return numbers;

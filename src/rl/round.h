@@ -36,6 +36,7 @@ class Round {
     bool mask_truncated = false;
     bool advantage_only = false;  // the loss has no other term, so an advantage of 0 gives no gradient
     bool needs_rewards = true;    // else only a failed episode is left out
+    int64_t epochs = 1;
   };
   // [streams, targets], on the last pipeline stage.
   using Score = std::function<Tensor(const Dealt&)>;
@@ -50,6 +51,9 @@ class Round {
   // An episode is one sample, however many branches it has.
   int64_t size() const { return std::ssize(first_branches_); }
   int64_t samples_per_step() const { return rules_.samples_per_step; }
+
+  // Those before it are trained only in the first step, whose policy is still the old one.
+  int64_t first_of_later_steps() const { return rules_.epochs > 1 ? 0 : rules_.samples_per_step; }
 
   // Lists of experiences, by their numbers in the round: those of these samples that are trained, and those
   // that need a pass in a step after the first.

@@ -16,7 +16,10 @@ Surrogate::Result Surrogate::of(const Tensor& logprobs, const Tensor& policy_rat
   const Tensor unclipped = -policy_ratio * advantages;
   const Tensor clipped = -bounded * advantages;
   const Tensor is_clipped = clipped > unclipped;
-  return {clipped.where(is_clipped, unclipped), is_clipped};
+  const Tensor loss = clipped.where(is_clipped, unclipped);
+  if (!dual_clip) return {loss, is_clipped};
+  const Tensor is_capped = (advantages < 0).logical_and(policy_ratio > *dual_clip);
+  return {(-*dual_clip * advantages).where(is_capped, loss), is_clipped.logical_or(is_capped)};
 }
 
 }  // namespace onefold

@@ -18,6 +18,7 @@ struct Surrogate {
   Kind kind = Kind::kClipped;
   double clip_low = 0.2;
   double clip_high = 0.28;
+  std::optional<double> dual_clip;  // the largest ratio that counts for a negative advantage
   double positive_temperature = 1;  // of SAPO's gate
   double negative_temperature = 1.05;
 };

@@ -152,17 +152,19 @@ RolloutEngine::Launched RolloutEngine::launch_decode(std::span<const StepPlan::C
   return step;
 }
 
-bool RolloutEngine::stops_at(TokenId token, Sequence& sequence) const {
-  if (!sequence.ignores_stop_tokens && sampling_.stop_tokens.contains(token)) return true;
-  if (sequence.stop_strings.empty() || token >= std::ssize(sampling_.token_texts)) return false;
+// kLength if it would go on.
+FinishReason RolloutEngine::finish_at(TokenId token, Sequence& sequence) const {
+  if (!sequence.ignores_stop_tokens && sampling_.stop_tokens.contains(token)) return FinishReason::kStop;
+  if (sequence.stop_strings.empty() || token >= std::ssize(sampling_.token_texts))
+    return FinishReason::kLength;
   std::string& text = sequence.last_text += sampling_.token_texts[token];
   size_t longest = 0;
   for (const std::string& stop : sequence.stop_strings) {
-    if (text.find(stop) != kNowhere) return true;
+    if (text.find(stop) != kNowhere) return FinishReason::kStopString;
     longest = std::max(longest, stop.size());
   }
   text.erase(0, text.size() - std::min(text.size(), longest));
-  return false;
+  return FinishReason::kLength;
 }
 
 void RolloutEngine::collect(const Launched& step) {
@@ -190,9 +192,8 @@ void RolloutEngine::collect(const Launched& step) {
     trajectory.versions.push_back(step.weight_version);
     if (sequence.rule.truncates()) trajectory.cutoffs.push_back(drawn[ops::kDrawnCutoff]);
     if (sequence.streams) drawn_.push_back({trajectory.request, token, trajectory.logprobs.back()});
-    const bool stopped = stops_at(token, sequence);
-    trajectory.finish_reason = stopped ? FinishReason::kStop : FinishReason::kLength;
-    sequence.finished = stopped || std::ssize(trajectory.loss_mask) >= sequence.max_length;
+    trajectory.finish_reason = finish_at(token, sequence);
+    sequence.finished = !trajectory.truncated() || std::ssize(trajectory.loss_mask) >= sequence.max_length;
   }
 }
 

@@ -88,7 +88,7 @@ class RolloutEngine : NonCopyable {
   Launched launch_prefill(std::span<const StepPlan::Chunk> chunks);
   Launched launch_decode(std::span<const StepPlan::Chunk> chunks, const StepShape& shape);
   void collect(const Launched& step);
-  bool stops_at(TokenId token, Sequence& sequence) const;
+  FinishReason finish_at(TokenId token, Sequence& sequence) const;
 
   const Decoder& model_;
   SamplingConfig sampling_;

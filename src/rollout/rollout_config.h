@@ -27,6 +27,7 @@ struct RolloutConfig {
   bool is_multi_turn = false;
   int64_t prompt_growth = 0;
   int64_t prompt_limit = 0;
+  std::vector<std::string> stop_strings;
 };
 
 // `limits`, cut down to what these groups need for no sequence to wait.

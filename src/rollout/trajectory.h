@@ -11,7 +11,7 @@
 
 namespace onefold {
 
-enum class FinishReason : uint8_t { kStop, kLength };
+enum class FinishReason : uint8_t { kStop, kLength, kStopString };
 
 // What happened in an episode of tools, an environment or an agent.
 struct EpisodeFacts {
@@ -60,7 +60,8 @@ struct Trajectory {
                     self.loss_mask, self.routes, self.logprobs, self.cutoffs, self.versions,
                     self.finish_reason, self.response_text, self.raw_reward, self.rewards_by_name,
                     self.length_penalty, self.advantage, self.omitted_tokens, self.request,
-                    self.cached_tokens, self.episode, self.record, self.branches, self.images);
+                    self.cached_tokens, self.episode, self.record, self.branches, self.images,
+                    self.reward_extras);
   }
 
   // With nothing that grows with its length, and of its versions only the oldest.
@@ -74,6 +75,7 @@ struct Trajectory {
             .finish_reason = finish_reason,
             .raw_reward = raw_reward,
             .rewards_by_name = rewards_by_name,
+            .reward_extras = reward_extras,
             .length_penalty = length_penalty,
             .advantage = advantage,
             .omitted_tokens = std::ssize(tokens),
@@ -97,6 +99,7 @@ struct Trajectory {
   std::string response_text;
   std::optional<double> raw_reward;  // none where a reward function failed
   std::map<std::string, double> rewards_by_name;
+  std::map<std::string, double> reward_extras;  // by FUNCTION/KEY
   double length_penalty = 0;
   double advantage = 0;
 

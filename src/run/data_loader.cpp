@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/stopwatch.h"
 #include "data/first_rules.h"
+#include "data/placeholders.h"
 #include "data/token_cache.h"
 
 namespace onefold {
@@ -33,6 +34,10 @@ std::shared_ptr<const RecordFile> on_every_rank(std::shared_ptr<const RecordFile
 
 void report_on(const RowCount& count) {
   for (const std::string& warning : count.warnings) warn("{}", warning);
+  for (const auto& [name, rows] : count.placeholders) {
+    warn("{{{{{0}}}}} is left in {1}, and the model will see it as it is; pass --model-{0}", name,
+         counted(rows, "row"));
+  }
   if (!count.unused_keys.empty()) note("unused   keys of the rows: {}", joined(count.unused_keys, ", "));
   if (!count.an_image_file.empty() && stamp_of(count.an_image_file).empty()) {
     refuse(
@@ -53,7 +58,8 @@ const Images& images_of(const auto& item) { return item.images; }
 template <typename T>
 bool has_current_images(const std::shared_ptr<const RecordFile>& file) {
   const Records<T> records(file);
-  bool is_current = !records.source().names_images || records.source().warnings.empty();
+  bool is_current = std::ranges::all_of(records.source().unread_images,
+                                        [](const auto& then) { return stamp_of(then.first) == then.second; });
   if (!is_current || records.source().an_image_file.empty()) return is_current;
   records.each([&](const T& item) {
     for (const Image& image : images_of(item))
@@ -85,8 +91,6 @@ Records<T> DataLoader::load(const std::vector<std::string>& specs, const RowAcce
   std::shared_ptr<const RecordFile> file;
   if (world_.leads()) {
     const Rows rows(specs, access);
-    const Json key{files_.build(),  rows.identity(), encoder_.identity(), rules, bad_rows_ == BadRows::kSkip,
-                   has_first_rules_};
     const auto fill = [&](RecordWriter& writer) {
       writer.add(to_wire(encode_rows(rows, access, [&](const Json& row, Fields& read, int64_t index) {
         Images images;
@@ -97,7 +101,14 @@ Records<T> DataLoader::load(const std::vector<std::string>& specs, const RowAcce
         return images;
       })));
     };
-    file = cached_records(files_.cache_folder() / "tokens", key, fill, has_current_images<T>);
+    if (access.most_rows) {
+      file = uncached_records(fill);
+    } else {
+      const Json key{
+          files_.build(),  rows.identity(), encoder_.identity(), rules, bad_rows_ == BadRows::kSkip,
+          has_first_rules_};
+      file = cached_records(files_.cache_folder() / "tokens", key, fill, has_current_images<T>);
+    }
   }
   Records<T> records(on_every_rank(file, world_));
   report_on(records.source());
@@ -107,36 +118,43 @@ Records<T> DataLoader::load(const std::vector<std::string>& specs, const RowAcce
 RowCount DataLoader::encode_rows(const Rows& rows, const RowAccess& access, const EncodeRow& encode) const {
   Stopwatch watch;
   std::set<std::string> unused;
-  const int64_t reads_before = encoder_.images().reads();
+  std::map<std::string, int64_t> placeholders;
   int64_t largest_image = 0;
   std::string an_image_file;
   RowCount count = for_each_row(rows, bad_rows_, [&](const Row& row, int64_t index) {
+    if (access.most_rows && watch.seconds() > kSecondsBetweenCounts) return;
     const Json as_then = has_first_rules_ ? under_first_rules(row.value, access.own_keys) : Json();
     Fields read(has_first_rules_ ? as_then : row.value, row.folder);
     for (const Image& image : encode(row.value, read, index)) {
       largest_image = std::max(largest_image, image.tokens());
       if (an_image_file.empty()) an_image_file = image.path;
     }
+    for (const std::string& name : placeholders_in(row.value)) ++placeholders[name];
     for (const std::string& key : read.unread()) {
       if (unused.size() < kMostKeysNamed) unused.insert(to_text(key));
     }
-    if (watch.seconds() < kSecondsBetweenCounts) return;
+    if (access.most_rows || watch.seconds() < kSecondsBetweenCounts) return;
     note("tokenising: {} so far", counted(index + 1, "row"));
     watch = {};
   });
-  return {
-      count.rows,    count.warnings, {unused.begin(), unused.end()}, encoder_.images().reads() > reads_before,
-      largest_image, an_image_file};
+  return {count.rows,
+          count.warnings,
+          {unused.begin(), unused.end()},
+          encoder_.images().unread(),
+          largest_image,
+          an_image_file,
+          placeholders};
 }
 
 Records<Example> DataLoader::examples(const std::vector<std::string>& specs, RowUse use,
-                                      bool split_turns) const {
+                                      const ExampleRules& rules) const {
   const auto encode = [&](const Json& /*row*/, Fields& read, int64_t index) {
-    std::vector<Example> examples = examples_of(read, encoder_, split_turns);
+    std::vector<Example> examples = examples_of(read, encoder_, rules);
     for (Example& example : examples) example.row = index;
     return examples;
   };
-  return load<Example>(specs, access_for(use), {"examples", split_turns}, encode);
+  return load<Example>(specs, access_for(use),
+                       {"examples", rules.split_turns, rules.trained_tokens, or_null(rules.cut_at)}, encode);
 }
 
 Records<Pair> DataLoader::pairs(const std::vector<std::string>& specs, RowUse use,

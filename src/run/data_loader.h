@@ -15,9 +15,13 @@ class DataLoader {
   DataLoader(const ModelSource& source, const TextOptions& text, const Encoder& encoder, Files& files,
              World world = {});
 
+  // From now on only so many rows of each spec are read, or as many as a few seconds allow, and none is
+  // cached.
+  void read_only_first(int64_t rows) { access_.most_rows = rows; }
+
   // All of them, also those that are too long or have nothing to train.
   Records<Example> examples(const std::vector<std::string>& specs, RowUse use,
-                            bool split_turns = false) const;
+                            const ExampleRules& rules = {}) const;
   Records<Pair> pairs(const std::vector<std::string>& specs, RowUse use, const PairRules& rules) const;
   Records<Prompt> prompts(const std::vector<std::string>& specs, RowUse use, const PromptRules& rules) const;
 

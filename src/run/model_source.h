@@ -53,6 +53,7 @@ struct TextOptions {
   Placeholders placeholders;
   int64_t data_seed = kUsualDataSeed;
   int64_t rules_version = kRulesVersion;
+  std::string end_token;
 };
 
 // The model, and any adapter, that a command was pointed at, on disk or on the hub.

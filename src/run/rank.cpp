@@ -122,6 +122,8 @@ bool hand_over_to_launcher(const Ranks& ranks, const ModelSpec& spec, const Comm
       warn("running on the CPU, since {}, or say so with --device cpu", reason);
   }
   if (!ranks.needs_launcher()) return false;
+  if (member(line.values, "debug_rewards") == true)
+    refuse("--debug-rewards needs the job in one process, with the terminal; use one rank, or onefold grade");
   throw_if_stop_requested();
   if (ranks.place) return false;
   cluster.request_launch(
@@ -162,7 +164,7 @@ Rank::Rank(const Ranks& ranks, const ModelSource& source, const CommandLine& lin
   device_.fuses_logprobs =
       !world_.any(!backend().kernels().token_scores || !backend().kernels().logits_gradient);
   device_.replays_graphs = static_cast<bool>(backend().kernels().graphs);
-  note("kernels  {}", summary_of(backend().kernels()));
+  detail("kernels  {}", summary_of(backend().kernels()));
 }
 
 void Rank::see_images(int64_t largest_image, ModelSource& source, Host& host) const {

@@ -4,6 +4,8 @@
 #include <sstream>
 #include <thread>
 
+#include <fmt/chrono.h>
+
 #include "base/progress.h"
 #include "base/stopwatch.h"
 #include "cli/command_line.h"
@@ -50,15 +52,18 @@ RunFolder::RunFolder(const OutputOptions& options, Host& host)
       host_(host),
       path_(options.folder),
       checkpoints_(path_ / "checkpoints"),
-      to_log_([this](const std::string& line) { log(line); }) {
+      to_log_([this](const std::string& line) { log(line); }, /*keeps_details=*/true) {
   if (path_.empty() || (fs::exists(path_) && !fs::is_directory(path_))) {
     refuse(R"(--output-dir "{}" is not a folder; choose another path)", path_.string());
   }
   // Our launcher has checked the folder before a restart. torchrun would also restart a job that was refused
   // it.
-  if (holds_a_run(path_) && !options.resume && !host.cluster.place().value_or(RankPlace{}).is_restart) {
-    refuse("--output-dir {} already holds a run; pass --resume to continue it, or choose another folder",
-           path_.string());
+  if (holds_a_run(path_) && !options.resume && !options.overwrites &&
+      !host.cluster.place().value_or(RankPlace{}).is_restart) {
+    refuse(
+        "--output-dir {} already holds a run; pass --resume to continue it or --overwrite to delete it, or "
+        "choose another folder",
+        path_.string());
   }
 }
 
@@ -68,6 +73,7 @@ void RunFolder::open(const World& world) {
 
   if (!world.from_leader([&] { return holds_a_run(path_); })) return;
   if (world.leads()) lock();
+  if (options_.overwrites) return;
   resumed_ = checkpoints_.newest_whole(world);
   if (!resumed_ && world.from_leader([&] { return !checkpoints_.steps().empty(); })) {
     refuse(
@@ -132,6 +138,9 @@ void RunFolder::begin(const Json& option_values, int64_t steps_done, int64_t ste
     config.update(option_values);
     // Every host may rerun the file.
     config.erase("node_rank");
+    // These are for one start.
+    config.erase("overwrite");
+    config.erase("debug_rewards");
     prepare(config, steps_done, steps_recorded);
     report_.emplace(path_, config, steps_recorded + 1, total_steps, host_.observer);
   }
@@ -156,6 +165,31 @@ void RunFolder::warn_if_short_of(int64_t disk_bytes) const {
       byte_size(disk_bytes), path_.string(), byte_size(free));
 }
 
+void RunFolder::delete_old_run(const Json& config) const {
+  constexpr std::array kOfARun{"checkpoints", "final",      "merged",   "adapter",     "rollouts",
+                               "evaluations", "logs",       "profile",  "tensorboard", "report.html",
+                               "status.json", kMetricsFile, kConfigFile};
+  if (!fs::exists(path_ / kConfigFile) ||
+      !host_.files.read_yaml(path_ / kConfigFile).contains(kConfigVersionKey))
+    refuse("--overwrite: {} has files of another program; choose another folder", path_.string());
+  const auto resolved = [](const fs::path& path) {
+    std::error_code ignored;
+    return fs::weakly_canonical(path, ignored).string() + "/";
+  };
+  for (const auto& [option, values] : config.items()) {
+    for (const Json& value : values) {
+      if (!value.is_string() || !value.get<std::string>().starts_with('/')) continue;
+      const std::string input = resolved(value.get<std::string>());
+      if (std::ranges::any_of(kOfARun,
+                              [&](const char* name) { return input.starts_with(resolved(path_ / name)); }))
+        refuse("--overwrite would delete --{} {}; choose another --output-dir", replaced(option, "_", "-"),
+               to_plain_text(value));
+    }
+  }
+  for (const char* name : kOfARun) fs::remove_all(path_ / name);
+  note("deleted the run that {} held", path_.string());
+}
+
 void RunFolder::prepare(const Json& config, int64_t steps_done, int64_t steps_recorded) {
   try {
     make_directories(path_ / "logs");
@@ -163,6 +197,7 @@ void RunFolder::prepare(const Json& config, int64_t steps_done, int64_t steps_re
     refuse("--output-dir: {}", error.what());
   }
   lock();
+  if (options_.overwrites && holds_a_run(path_)) delete_old_run(config);
   remove_leftovers(path_);
   checkpoints_.set_aside_after(steps_done);
 
@@ -173,7 +208,8 @@ void RunFolder::prepare(const Json& config, int64_t steps_done, int64_t steps_re
 }
 
 void RunFolder::log(const std::string& line) {
-  unwritten_log_ += line + "\n";
+  const auto now = std::chrono::time_point_cast<std::chrono::seconds>(std::chrono::system_clock::now());
+  unwritten_log_ += formatted("{:%Y-%m-%dT%H:%M:%SZ} {}\n", now, line);
   if (log_) log_->write(std::exchange(unwritten_log_, ""));
 }
 
@@ -192,9 +228,9 @@ void RunFolder::sync_metrics() {
   if (world_.leads()) metrics_->sync();
 }
 
-void RunFolder::write_rollouts(int64_t round, const std::string& lines) const {
-  make_directories(path_ / "rollouts");
-  write_file_atomically(path_ / "rollouts" / formatted("round-{:06}.jsonl", round), lines);
+void RunFolder::write_lines(const fs::path& file, const std::string& lines) const {
+  make_directories((path_ / file).parent_path());
+  write_file_atomically(path_ / file, lines);
 }
 
 }  // namespace onefold

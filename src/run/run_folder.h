@@ -10,11 +10,13 @@ namespace onefold {
 struct OutputOptions {
   std::string folder;
   bool resume = false;
+  bool overwrites = false;
   std::optional<int64_t> save_interval;
   int64_t checkpoints_to_keep = 2;
   std::string keep_best;
   bool no_save_optimizer = false;
   std::optional<int64_t> eval_interval;
+  bool skips_first_evaluation = false;
   std::optional<int64_t> exit_step;
   std::vector<std::string> report_to{"tensorboard"};
   std::string project_name = "onefold";
@@ -25,7 +27,7 @@ struct OutputOptions {
 // The files of a run. Nothing is written before begin(), so a refused command leaves the folder as it was.
 class RunFolder {
  public:
-  // Refuses a folder that holds a run, unless resuming.
+  // Refuses a folder that holds a run, unless resuming or overwriting.
   RunFolder(const OutputOptions& options, Host& host);
   // Refuses a folder that the job's ranks do not share.
   void check_shared(const World& job) const;
@@ -53,11 +55,11 @@ class RunFolder {
   // Before a checkpoint, so that one is never ahead of the metrics.
   void sync_metrics();
   // On the leader only.
-  void write_rollouts(int64_t round, const std::string& lines) const;
+  void write_lines(const fs::path& file, const std::string& lines) const;
 
  private:
   void lock();
-
+  void delete_old_run(const Json& config) const;
   void prepare(const Json& config, int64_t steps_done, int64_t steps_recorded);
   void log(const std::string& line);
 

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/numbers.h"
+#include "report/run_files.h"
 #include "report/run_summary.h"
 
 namespace onefold {
@@ -83,6 +84,7 @@ void RunReport::refresh() {
 }
 
 void RunReport::track(const Json& metrics) {
+  if (const Json start = start_of(metrics); !start.is_null()) observer_.track(start);
   observer_.track(metrics);
   if (since_refresh_.seconds() >= pause_seconds_) refresh();
 }

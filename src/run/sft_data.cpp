@@ -9,10 +9,10 @@ namespace onefold {
 SftData load_sft_data(const DatasetOptions& options, const TextOptions& text, const ModelSource& source,
                       const World& world, Files& files) {
   const int64_t max_length = options.max_length.value_or(kDefaultMaxLength);
-  const Encoder encoder = source.make_encoder(text, max_length);
+  const Encoder encoder = source.make_encoder(text, options.longest_text());
   const DataLoader loader(source, text, encoder, files, world);
   const auto read = [&](const std::vector<std::string>& specs, RowUse use) {
-    return loader.examples(specs, use, options.split_turns);
+    return loader.examples(specs, use, options.rules());
   };
   SftData data{{options, source.options().seed, read}};
   data.stop_tokens = encoder.stop_tokens();
@@ -27,6 +27,8 @@ SftData load_sft_data(const DatasetOptions& options, const TextOptions& text, co
        options.packing ? " in " + counted(std::ssize(data.packs), "pack") : "",
        std::accumulate(lengths.begin(), lengths.end(), int64_t{0}),
        data.validation ? formatted("; {} for validation", counted(data.validation->size(), "row")) : "");
+  if (encoder.has_tokenizer())
+    note("sample   the first row trains {}", trained_text(data.training[0], encoder));
   return data;
 }
 

@@ -1,5 +1,8 @@
 #include "run/sft_loop.h"
 
+#include <numeric>
+
+#include "base/estimate.h"
 #include "train/scorer.h"
 
 namespace onefold {
@@ -33,21 +36,23 @@ Json SftLoop::evaluate() {
   constexpr int64_t kValidationRowsAtOnce = 4096;
   if (!data_.validation) return Json::object();
   const Records<Example>& rows = *data_.validation;
-  double sum = 0;
-  int64_t tokens = 0;
+  Estimate loss;
   for (int64_t done = 0; done < rows.size(); done += kValidationRowsAtOnce) {
     std::deque<Example> examples;
     std::vector<Sample> samples;
     for (int64_t row = done; row < std::min(done + kValidationRowsAtOnce, rows.size()); ++row) {
       samples.push_back(sample_of(examples.emplace_back(rows[row])));
     }
-    const Tensor logprobs = score_samples(run_.model(), samples, run_.limit()).logprobs;
-    sum -= logprobs.sum().item<double>();
-    tokens += logprobs.numel();
+    const auto logprobs = to_vector<double>(score_samples(run_.model(), samples, run_.limit()).logprobs);
+    for (auto next = logprobs.begin(); const Sample& sample : samples) {
+      const auto end = next + sample.targets();
+      loss.add(-std::accumulate(std::exchange(next, end), end, 0.0), static_cast<double>(sample.targets()));
+    }
   }
-  const double loss = ratio(sum, tokens);
-  note("eval/loss {:.4f}", loss);
-  return {{"eval/loss", loss}};
+  note("eval/loss {:.4f}{}", loss.mean(), loss.interval_text());
+  Json metrics{{"eval/loss", loss.mean()}};
+  loss.add_interval_to(metrics, "eval/loss");
+  return metrics;
 }
 
 }  // namespace onefold

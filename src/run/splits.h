@@ -2,19 +2,43 @@
 
 #include "base/log.h"
 #include "base/random.h"
-#include "data/records.h"
+#include "data/examples.h"
 
 namespace onefold {
 
 struct DatasetOptions {
+  ExampleRules rules() const {
+    return {examples.split_turns, examples.trained_tokens,
+            truncates ? std::optional(max_length.value_or(kDefaultMaxLength)) : std::nullopt};
+  }
+  // A longer text is not tokenised.
+  std::optional<int64_t> longest_text() const {
+    return truncates ? std::nullopt : std::optional(max_length.value_or(kDefaultMaxLength));
+  }
+
   std::vector<std::string> datasets;
   std::vector<std::string> validation_sets;
   double split_ratio = 0;
   std::optional<int64_t> max_length;
   // For SFT.
-  bool split_turns = false;
+  ExampleRules examples;
+  bool truncates = false;
   bool packing = false;
 };
+
+// Moves a random share of the rows out, and keeps the order of the rest.
+template <typename T>
+Records<T> hold_out(Records<T>& training, double share, int64_t seed, int64_t T::* row) {
+  if (share == 0) return training.none();
+  const int64_t rows = training.source().rows;
+  const int64_t count = share_rounded_up(share, rows);
+  const auto rank = random_permutation(rows, RandomKey(seed) / "validation");
+  Records<T> held_out = training;
+  held_out.drop_if([&](const T& item) { return rank[item.*row] >= count; });
+  training.drop_if([&](const T& item) { return rank[item.*row] < count; });
+  if (training.empty()) refuse("--split-dataset-ratio {} leaves no row to train on; lower it", share);
+  return held_out;
+}
 
 // The examples or pairs that can be trained, and those that are held out.
 template <typename T>
@@ -22,7 +46,7 @@ struct Splits {
   // `read` takes data specs and a RowUse.
   Splits(const DatasetOptions& options, int64_t seed, const auto& read)
       : training(read(training_sets_of(options), RowUse::kTraining)) {
-    if (options.split_ratio > 0) hold_out(options.split_ratio, seed);
+    if (options.split_ratio > 0) validation = hold_out(training, options.split_ratio, seed, &T::row);
     if (!options.validation_sets.empty()) validation = read(options.validation_sets, RowUse::kHeldOut);
     keep_trainable(training, options.max_length);
     if (validation) keep_trainable(*validation, options.max_length);
@@ -41,16 +65,6 @@ struct Splits {
     if (options.split_ratio > 0 && !options.validation_sets.empty())
       refuse("--val-dataset and --split-dataset-ratio are alternatives; drop one");
     return options.datasets;
-  }
-
-  // Moves a random share of the rows out, and keeps the order of the rest.
-  void hold_out(double share, int64_t seed) {
-    const int64_t rows = training.source().rows;
-    const int64_t count = share_rounded_up(share, rows);
-    if (count >= rows) refuse("--split-dataset-ratio {} leaves no row to train on; lower it", share);
-    const auto rank = random_permutation(rows, RandomKey(seed) / "validation");
-    validation.emplace(training).drop_if([&](const T& item) { return rank[item.row] >= count; });
-    training.drop_if([&](const T& item) { return rank[item.row] < count; });
   }
 };
 

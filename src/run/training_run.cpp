@@ -3,7 +3,9 @@
 #include "base/stop_signal.h"
 #include "model/reshard.h"
 #include "plan/memory_advice.h"
-#include "rewards/rewards.h"
+#include "report/run_files.h"
+#include "report/status_line.h"
+#include "rewards/reward_tally.h"
 
 namespace onefold {
 namespace {
@@ -12,21 +14,6 @@ constexpr double kSecondsBetweenSaves = 30 * 60;
 constexpr int64_t kBadStepsThatStop = 3;
 
 bool is_due(int64_t step, std::optional<int64_t> interval) { return interval && step % *interval == 0; }
-
-std::string shell_word(const std::string& text) {
-  const bool is_plain = text.find_first_of(" \t\n'\"\\$`#&|;<>()[]{}*?!") == kNowhere;
-  return is_plain ? text : "'" + replaced(text, "'", R"('\'')") + "'";
-}
-
-std::string status_line(const Json& metrics, const std::string& headline) {
-  const Json& value = member(metrics, headline);
-  const std::string name = replaced(headline.substr(headline.find('/') + 1), "raw_", "");
-  const double scored = member_or(metrics, "rollout/scored_ratio", 1.0);
-  return formatted("{} {}{}, {:.0f} tokens/s", name,
-                   value.is_number() ? formatted("{:.4f}", value.get<double>()) : "-",
-                   scored < 1 ? formatted(" ({:.0f}% scored)", std::floor(100 * scored)) : "",
-                   metrics["perf/tokens_per_s"].get<double>());
-}
 
 }  // namespace
 
@@ -94,8 +81,10 @@ bool TrainingRun::profiles(int64_t step) const {
 }
 
 bool TrainingRun::begin_step() {
-  if (!std::exchange(has_begun_, true))
+  if (!std::exchange(has_begun_, true)) {
+    if (steps_done() == 0 && !output().skips_first_evaluation) first_evaluation_ = job_->evaluate();
     host_.console.progress("step", steps_done(), config_.total_steps(), "");
+  }
   if (progress_.step_is_open) close_step();
   if (steps_done() >= last_step_) return false;
   world().stop_together_if_requested();
@@ -119,8 +108,13 @@ void TrainingRun::end_step(const Json& of_job) {
     const Shape by_rank = world().to_leader(Shape{pixels->count_taken()});
     metrics["perf/encoded_images"] = std::reduce(by_rank.begin(), by_rank.end());
   }
+  for (const auto& [name, value] : first_evaluation_.items())
+    metrics[std::string(kStartPrefix) + name] = value;
+  first_evaluation_.clear();
   judge_step(metrics);
-  host_.console.progress("step", step, config_.total_steps(), status_line(metrics, config_.headline_metric));
+  const std::string status = status_line(metrics, config_.headline_metric);
+  host_.console.progress("step", step, config_.total_steps(), status);
+  detail("step {}/{}, {}", step, config_.total_steps(), status);
   progress_.last_metrics = metrics;
   progress_.step_is_open = true;
   close_step();

@@ -88,6 +88,7 @@ class TrainingRun {
   RunProgress progress_;
   int64_t last_step_ = 0;  // of this start
   bool has_begun_ = false;
+  Json first_evaluation_ = Json::object();  // until step 1 records it
   StepTotals step_;
   Stopwatch since_step_began_;
   Stopwatch since_save_;

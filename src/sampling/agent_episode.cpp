@@ -83,7 +83,10 @@ void AgentEpisode::accept(int64_t number, const std::string& body) {
   const Node* const node = longest_match(history_of(request.variables, messages));
   GroupRequest* turn = nullptr;
   if (node == nullptr) {
-    turn = ask_for_turn(std::nullopt, request.prompt_tokens(dialogue(), start().draw.prompt->images));
+    // Once the model has seen them, an agent may well ask it something else.
+    const bool is_aside = !nodes_.empty() && count_image_tags(messages) == 0;
+    turn = ask_for_turn(std::nullopt,
+                        request.prompt_tokens(dialogue(), is_aside ? Images() : start().draw.prompt->images));
   } else {
     const auto news = messages.begin() + std::ssize(node->history) - 1;
     turn = ask_for_turn(node->place,

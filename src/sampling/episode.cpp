@@ -10,7 +10,7 @@ class SingleAnswer final : public Episode {
  public:
   explicit SingleAnswer(const Start& start) : Episode(start) {
     const TokenIds& prompt = start.draw.prompt->tokens;
-    ask(prompt, start.config.most_tokens_after(std::ssize(prompt)));
+    ask(prompt, start.config.most_tokens_after(std::ssize(prompt))).stop_strings = start.config.stop_strings;
   }
 
   void on_turn(Trajectory turn) override { outbox().result = std::move(turn); }

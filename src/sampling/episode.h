@@ -19,10 +19,6 @@ struct EpisodeRules {
 
 // What a job's episodes are played with. Single answers need none of it.
 struct EpisodeSetup {
-  std::span<const std::string> token_texts() const {
-    return dialogue ? dialogue->token_texts() : std::span<const std::string>();
-  }
-
   EpisodeRules rules;
   std::unique_ptr<Dialogue> dialogue;
   std::unique_ptr<Mailbox> environment;  // the leader's alone

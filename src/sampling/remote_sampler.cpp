@@ -22,7 +22,7 @@ Json RemoteSampler::publish(int64_t version) {
   if (queue_) queue_->order_all({.kind = Order::Kind::kTakeWeights, .version = version});
   publisher_.publish(version);
   if (publications_++ == 0)
-    note("weights  version {} published and verified in {:.2f} s", version, watch.seconds());
+    detail("weights  version {} published and verified in {:.2f} s", version, watch.seconds());
   return {{"perf/update_weights_time", watch.seconds()},
           {"perf/rollout_time", queue_ ? queue_->take_busy_seconds() : 0}};
 }

@@ -33,6 +33,7 @@ Json line_of(const Trajectory& branch, const Trajectory& whole, const Prompt& pr
   for (const Image& image : branch.images)
     line["images"].push_back(image.path.empty() ? formatted("embedded image {:016x}", image.digest)
                                                 : image.path);
+  if (!whole.reward_extras.empty()) line["reward_extras"] = whole.reward_extras;
   if (!branch.cutoffs.empty()) line["cutoffs"] = by_token(branch, branch.cutoffs);
   if (!branch.is_episode()) return line;
 
@@ -53,6 +54,14 @@ Json line_of(const Trajectory& branch, const Trajectory& whole, const Prompt& pr
 
 Json sample_line(const Trajectory& trajectory, const Prompt& prompt) {
   return line_of(trajectory, trajectory, prompt);
+}
+
+Json evaluation_line(const std::string& set, const Trajectory& trajectory, const Prompt& prompt) {
+  Json line{{"set", set}};
+  line.update(sample_line(trajectory, prompt));
+  for (const char* key : {"prompt_ids", "logprobs", "cutoffs", "loss_mask"}) line.erase(key);
+  line["row"] = prompt.row;
+  return line;
 }
 
 std::vector<Json> saved_lines(const Trajectory& trajectory, const Prompt& prompt, bool is_of_a_run) {

@@ -12,4 +12,7 @@ Json sample_line(const Trajectory& trajectory, const Prompt& prompt);
 // "row", the "advantage" and the "versions" too.
 std::vector<Json> saved_lines(const Trajectory& trajectory, const Prompt& prompt, bool is_of_a_run);
 
+// What an evaluation keeps of an answer: enough to read it, and to grade it again.
+Json evaluation_line(const std::string& set, const Trajectory& trajectory, const Prompt& prompt);
+
 }  // namespace onefold

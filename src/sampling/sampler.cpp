@@ -6,9 +6,10 @@
 namespace onefold {
 namespace {
 
-// Without the token that ended it.
+// Without the token that ended it, but with a stop string.
 std::string text_of_answer(const Trajectory& answer, const Encoder& encoder) {
-  return encoder.decode(answer.response().first(answer.response_length() - (answer.truncated() ? 0 : 1)),
+  const bool has_end_token = answer.finish_reason == FinishReason::kStop;
+  return encoder.decode(answer.response().first(answer.response_length() - (has_end_token ? 1 : 0)),
                         /*keep_special_tokens=*/false);
 }
 
@@ -45,6 +46,7 @@ Rollout rewarded(std::vector<AnswerGroup> groups, std::span<const Draw> draws, c
       } else {
         trajectory.raw_reward = result->reward;
         trajectory.rewards_by_name = std::move(result->by_name);
+        trajectory.reward_extras = std::move(result->extras);
         tally.add(*result++);
       }
     }

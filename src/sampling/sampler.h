@@ -2,7 +2,7 @@
 
 #include "base/interface.h"
 #include "data/prompts.h"
-#include "rewards/rewards.h"
+#include "rewards/reward_tally.h"
 #include "rollout/rollout_config.h"
 
 namespace onefold {

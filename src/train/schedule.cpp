@@ -8,7 +8,7 @@
 namespace onefold {
 
 double Schedule::lr_at(int64_t step) const {
-  if (step <= warmup_steps) return peak * ratio(step, warmup_steps);
+  if (step <= warmup_steps) return peak * ratio(step - (starts_at_zero ? 1 : 0), warmup_steps);
   if (decay == Decay::kConstant) return peak;
   const double progress = ratio(step - 1 - warmup_steps, total_steps - warmup_steps);
   const double remaining =

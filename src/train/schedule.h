@@ -16,6 +16,7 @@ struct Schedule {
   Decay decay = Decay::kConstant;
   int64_t warmup_steps = 0;
   int64_t total_steps = 0;
+  bool starts_at_zero = false;  // so that warm-up ends one step short of the peak
 };
 
 }  // namespace onefold

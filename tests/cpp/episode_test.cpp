@@ -83,13 +83,15 @@ class EpisodeTest : public CpuTest {
         {kind, between(1, 6), between(2, 30), between(4, 30), /*needs_own_reward=*/false, between(1, 9)},
         std::make_unique<Dialogue>(encoder),
         std::make_unique<RandomEnvironment>(seed)};
-    const RolloutConfig config{
-        .sampling = {{}, {ByteTokenizer::kEnd}, model->spec().experts.count > 0, setup.token_texts()},
-        .answers = 3,
-        .max_new_tokens = between(20, 120),
-        .is_multi_turn = true,
-        .prompt_growth = 60,
-        .prompt_limit = 60};
+    const RolloutConfig config{.sampling = {{},
+                                            {ByteTokenizer::kEnd},
+                                            model->spec().experts.count > 0,
+                                            setup.dialogue->token_texts()},
+                               .answers = 3,
+                               .max_new_tokens = between(20, 120),
+                               .is_multi_turn = true,
+                               .prompt_growth = 60,
+                               .prompt_limit = 60};
     const std::vector<Prompt> prompts(2, {.tokens = encoder.rendered("<|im_start|>user\nGo<|im_end|>\n"),
                                           .messages = Json::array(),
                                           .template_variables = Json::object()});

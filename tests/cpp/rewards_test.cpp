@@ -136,7 +136,12 @@ TEST_F(RewardTest, EachRewardHasItsOwnFiguresAndAFailureIsNoPass) {
                       {"e/reward/right/scored_ratio", 0.75},
                       {"e/reward/right/pass@1", 0.25},
                       {"e/reward/right/pass@2", 0.5}};
-  EXPECT_EQ(RewardFigures(groups, {"right", "length"}).metrics("e"), expected);
+  Json metrics = RewardFigures(groups, {"right", "length"}).metrics("e");
+  // The two prompts are 1/3 above and below the mean, in a sum over three answers.
+  EXPECT_NEAR(metrics["e/ci_high"].get<double>(), (3.5 / 3) + (12.706 * 2 / 9), 1e-9);
+  for (const std::string name : {"e", "e/reward/length", "e/reward/right"})
+    EXPECT_EQ(metrics.erase(name + "/ci_low") + metrics.erase(name + "/ci_high"), 2);
+  EXPECT_EQ(metrics, expected);
 }
 
 }  // namespace

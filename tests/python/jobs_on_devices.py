@@ -1,6 +1,8 @@
 """Whole jobs on a stand-in, against the CPU. No command here names the device."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -35,7 +37,15 @@ _made = {}  # on the CPU, once for all the stand-ins
 
 
 def run_on(stand_in, command, options, status=0, **settings):
-    return stand_in.run(as_arguments(command, **options), status, trace="calls", **settings)
+    """A run's list of kernels is in its log, and is added to what it has printed."""
+    result = stand_in.run(as_arguments(command, **options), status, trace="calls", **settings)
+    result.stderr += logged_kernels(options)
+    return result
+
+
+def logged_kernels(options):
+    log = Path(options.get("output_dir", "nowhere"), "logs/rank-0.log")
+    return "".join(re.findall(r"Z (kernels .*\n)", log.read_text())[-1:]) if log.exists() else ""
 
 
 def events_of(stand_in, kind):

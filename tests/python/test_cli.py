@@ -37,7 +37,7 @@ def test_flags_override_a_config_and_the_saved_config_reruns_the_run(model, data
         "sft", "--model", model, *flags, "--dataset", f"{dataset.name}#4", "--config", "in.yaml", cwd=tmp_path
     )
     assert result.returncode == 0, result.stderr
-    for expected in ["device   cpu", "kernels  attention:", "memory   runtime", "step 2/2, loss", "tokens/s"]:
+    for expected in ["device   cpu", "memory   at most", "step 2/2, loss", "tokens/s"]:
         assert expected in result.stderr
     assert "\r" not in result.stderr
     assert result.stdout.startswith("wrote runs/sft/final")
@@ -87,7 +87,9 @@ def test_a_terminal_gets_a_bar(model, dataset, tmp_path):
         timeout=300,
     )
     os.close(theirs)
-    assert re.search(r"step 1/1 \|.+\| 00:00 left, loss \d.*tokens/s", os.read(ours, 65536).decode())
+    assert re.search(
+        r"(?s)step 1/1, loss \d.*tokens/s.*step 1/1 \|.+\| 00:00 left", os.read(ours, 65536).decode()
+    )
     os.close(ours)
 
 
@@ -108,13 +110,13 @@ def test_results_alone_go_to_standard_output(model, prompts, tmp_path):
     printed = [json.loads(line) for line in run_cli(*common).stdout.split("\n")[:-1]]
     assert (
         run_cli(*common, "--output", tmp_path / "new/out.jsonl").stdout
-        == "mean reward 0.0000 (100% of 14 scored), pass@1 0.0000, pass@2 0.0000\n"
+        == "mean reward 0.0000 (100% of 14 scored), pass@1 0.0000, pass@2 0.0000; 95% interval 0.0000 to 0.3543\n"
     )
     assert read_rows(tmp_path / "new/out.jsonl") == printed
 
 
 def test_a_refusal_is_one_line_and_status_two():
-    result = run_cli("sft", "--learning", "1", "--lora_rnak", "8")
+    result = run_cli("sft", "--learning", "1")
     assert (result.returncode, result.stdout) == (2, "")
     assert re.fullmatch(r"error: .*--learning.*\n", result.stderr)
 

@@ -19,7 +19,14 @@ from helpers import (
     token_logprobs,
     write_rows,
 )
-from jobs_on_devices import EXACT, MOE, assert_same_gradients, assert_sampler_is_near_trainer, kernels_of
+from jobs_on_devices import (
+    EXACT,
+    MOE,
+    assert_same_gradients,
+    assert_sampler_is_near_trainer,
+    kernels_of,
+    logged_kernels,
+)
 from onefold.recipes import quickstart
 
 
@@ -63,7 +70,7 @@ def test_sampler_and_trainer_agree_through_graphs(on_gpu, grpo_options, model_of
     options = grpo_options | {"model": model_of(family), "rollout_max_response_len": 300}
     report = on_gpu(as_arguments("grpo", **options, ignore_eos=True, recompute_granularity="full")).stderr
     assert "warning: the fused kernel" not in report
-    assert kernels_of(report)["graphs"] == "CUDA graph"
+    assert kernels_of(logged_kernels(options))["graphs"] == "CUDA graph"
     assert_sampler_is_near_trainer(options["output_dir"])
 
 

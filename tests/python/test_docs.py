@@ -40,12 +40,16 @@ def users_folder(model, tmp_path, monkeypatch):
         write_rows(tmp_path / name, [json.loads(row)] * 4)
     Path("test.jsonl").symlink_to("prompts.jsonl")
     Path("job.yaml").write_text("model: Qwen/Qwen3-4B")
+    Path("trl_job.yaml").write_text("model_name_or_path: Qwen/Qwen3-4B")
+    Path("rewards.py").write_text(dict(blocks_of(ROOT / "docs/rewards.md"))["python"])
 
 
 def make_runs_named_in(words):
     """Those that the command reads, where it is not the one that the page has just made."""
     read = " ".join(
-        word for before, word in zip(["", *words], words, strict=False) if before != "--output-dir"
+        word
+        for before, word in zip(["", *words], words, strict=False)
+        if before != "--output-dir" or words[-1] == "--resume"
     )
     start = {"model": "Qwen/Qwen3-0.6B"}
     for run in set(re.findall(r"runs/[\w-]+", read)):
@@ -100,6 +104,7 @@ def test_the_docs_name_only_options_that_exist():
         "--config",
         "--offline",
         "--all-methods",
+        "--images",
         "--no-build-isolation",
         "--no-deps",
         "--resources",

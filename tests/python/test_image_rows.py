@@ -3,6 +3,7 @@
 import base64
 import functools
 import http.server
+import io
 import json
 import random
 import struct
@@ -162,6 +163,12 @@ def bomb():
         ({"images": [{"image": "a.png", "max_pixels": 9}]}, 'its own "max_pixels"'),
         ({"images": ["http://127.0.0.1:9/a.png"]}, "pass --allow-image-urls"),
         ({"images": ["a.png"], "videos": ["a.mp4"]}, '"videos"'),
+        ({"image_path": "a.png"}, 'rename the key to "image"'),
+        ({"messages": chat("<img>a.png</img>What?", "That")}, "<img>PATH</img> is not read"),
+        (
+            {"messages": chat("<image>Where?", "<bbox>"), "images": ["a.png"], "objects": {"bbox": [[1, 2]]}},
+            '"objects" are not read',
+        ),
     ],
 )
 def test_a_bad_row_is_named_or_skipped(score, row, message, tmp_path):
@@ -172,6 +179,48 @@ def test_a_bad_row_is_named_or_skipped(score, row, message, tmp_path):
     with pytest.raises(onefold.RefusedError, match=f"rows.jsonl line 2: .*{message}"):
         score(*rows)
     assert len(score(*rows, skip_bad_rows=True)) == 1
+
+
+def test_no_image_is_lost_or_mixed_up_in_silence(score, folder, tmp_path):
+    row = {"messages": TAGGED, "images": ["a.png"]}
+    (seen,) = score(row)
+    assert score({"input_ids": seen["input_ids"], "images": ["a.png"]}) == [seen]
+    with pytest.raises(onefold.RefusedError, match='"images" has none for it'):
+        score({"input_ids": seen["input_ids"]})
+    with pytest.raises(onefold.RefusedError, match="--system has <image>"):
+        score(row, system="Pictures come as <image> tags.")
+
+    def answer(picture, text):
+        return chat([{"type": "image", "image": picture}], text)
+
+    with pytest.raises(onefold.RefusedError, match="different images"):
+        pair = {"chosen": answer(PICTURE, "Yes"), "rejected": answer(noise(40, 26, seed=1), "No")}
+        onefold.inspect(model=folder, dataset=[pair])
+
+    class Blind:
+        def __init__(self, env_config):
+            pass
+
+        async def reset(self, request):
+            return "My own question", {}, ""
+
+        async def step(self, messages):
+            return "", 1.0, True, {}
+
+        async def close(self):
+            pass
+
+    with pytest.raises(onefold.FailedError, match="0 tags for 1 image"):
+        onefold.generate(model=folder, prompt_data=[{"prompt": "<image>What?", "image": PNG}], gym_env=Blind)
+
+
+def test_a_data_sets_images_stay_encoded_and_a_broken_one_is_a_bad_row(score, folder):
+    rows = [{"messages": TAGGED, "image": {"bytes": image, "path": None}} for image in (PNG[:-200], PNG)]
+    table = datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())
+    expected = score({"messages": TAGGED, "image": "a.png", "image_path": "coco/1.png"})
+    assert onefold.score(model=folder, dataset=table, skip_bad_rows=True) == expected
+    lazy = [row | {"image": Image.open(io.BytesIO(row["image"]["bytes"]))} for row in rows]
+    assert onefold.score(model=folder, dataset=lazy, skip_bad_rows=True) == expected
 
 
 def test_a_tag_within_the_text_of_a_row_without_images_is_text(score, folder):

@@ -177,7 +177,8 @@ def test_dpo_follows_transformers(seeing, rows, tmp_path):
 def test_grpo_follows_transformers_also_where_it_samples_placeholders(seeing_options, options, tmp_path):
     folder, run = shutil.copytree(seeing_options["model"], tmp_path / "model"), seeing_options["output_dir"]
     viewer, weights = Viewer(folder), weights_of(folder)
-    weights["lm_head.weight"][viewer.pad] *= 6
+    # Enough for it to be sampled. At 6, the second step magnifies the first one's rounding twentyfold.
+    weights["lm_head.weight"][viewer.pad] *= 4
     save_file(weights, folder / "model.safetensors")
     onefold.grpo(**seeing_options | OPTIMIZER | options | {"model": folder})
     model = with_trained_parts(load_model(folder), **options)

@@ -112,7 +112,7 @@ def test_one_ranks_refusal_is_shown_once_and_nothing_is_written(options, start, 
     launcher = start(as_arguments("sft", **options | {"dataset": rows}, nproc_per_node=2))
     report = launcher.communicate(timeout=120)[1]
     assert launcher.returncode == 2
-    assert re.fullmatch(r"device .*\nkernels .*\nerror: .*bad.jsonl line 2: .*\n", report)
+    assert re.fullmatch(r"device .*\nerror: .*bad.jsonl line 2: .*\n", report)
     assert not options["output_dir"].exists()
 
 

@@ -114,7 +114,7 @@ def test_doctor_finds_nothing_wrong_with_two_sound_cards(npu):
         "delta step (npu_recurrent_gated_delta_rule)",
         "graphs (ACL graph)",
     }
-    assert len({name for name in names if "(npu_" in name}) == 15
+    assert len({name for name in names if "(npu_" in name}) == 16
 
 
 @pytest.mark.thorough

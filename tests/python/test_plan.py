@@ -129,14 +129,15 @@ def test_a_run_that_cannot_fit_is_refused_before_it_reads_data(tmp_path):
         onefold.sft(model=huge, dataset="absent.jsonl", output_dir=tmp_path / "run", nproc_per_node=2)
 
 
-def test_short_prompts_are_not_credited_with_a_long_ones_savings(grpo_options, tmp_path, capfd):
+def test_short_prompts_are_not_credited_with_a_long_ones_savings(grpo_options, tmp_path):
     def planned_activations(*lengths):
         onefold.grpo(
             **grpo_options
             | {"prompt_data": [{"prompt_ids": [5] * length} for length in lengths], "num_rollout": 1}
             | {"output_dir": tmp_path / str(lengths)}
         )
-        size, unit = re.search(r"activations\s+([\d.]+) (\w)", capfd.readouterr().err).groups()
+        log = (tmp_path / str(lengths) / "logs/rank-0.log").read_text()
+        size, unit = re.search(r"activations\s+([\d.]+) (\w)", log).groups()
         return float(size) * 1024 ** "BKMG".index(unit)
 
     assert planned_activations(200, 2, 2) > 2 * planned_activations(200, 200, 200)

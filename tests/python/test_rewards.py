@@ -242,7 +242,7 @@ def test_a_mean_comes_with_its_share_and_no_escape_reaches_the_terminal(model, c
         onefold.inspect(model=model, dataset=[{"messages": [{"role": escape, "content": "a"}]}])
     said = "".join([*capfd.readouterr(), str(refusal.value)])
     assert "mean reward 1.0000 (8% of 12 scored)" in said
-    assert (said.count("owned"), set(said) & set("\x1b\x07\x9b")) == (4, set())
+    assert (said.count("owned"), set(said) & set("\x1b\x07\x9b")) == (7, set())
     image = curves_as_image({escape: [[1, 1]]}, is_labelled=True)
     assert "owned" in "".join(ElementTree.fromstring(base64.b64decode(image.partition(",")[2])).itertext())
 

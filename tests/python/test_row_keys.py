@@ -98,7 +98,7 @@ REFUSED = [
         for key in ("images", "videos", "audios", "image", "image_1", "videoPaths")
     ),
     ({"messages": [user(images=["a.png"]), assistant()]}, "images"),
-    ({"messages": [user([part("image_url", "a.png")]), assistant()]}, "image_url"),
+    ({"messages": [user([part("image_url", "a.png")]), assistant()]}, "is an image"),
     *((masked(**{key: 0.5}), key) for key in TURN_MASKS),
     (masked(train_detail=[{"begin_offset": 0}]), "train_detail"),
     (masked(mask=1), "mask"),

@@ -124,7 +124,7 @@ def test_a_completion_is_what_generate_gives(client, hybrid):
         ({"max_tokens": 2048}, "maximum context length is 2048"),
         ({"messages": [{"role": "user", "content": "x" * 10**6}]}, "the prompt has over"),
         ({"messages": [{"role": "user"}]}, 'messages[0] has no "content"'),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "is an image"),
         ({"messages": [*QUESTION, {"role": "system", "content": "Late."}]}, "System message must be at the"),
         ({"n": 10**6}, '"n" may be at most'),
         ({"stop": [""]}, '"stop" must be'),

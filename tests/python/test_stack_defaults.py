@@ -120,10 +120,10 @@ def test_the_batch_of_transformers_counts_the_replicas(model):
         ("--dataset_num_proc 4", "pass --tuner_type lora or --tuner_type full"),
         ("--learning_rate 1e-4 --dataset some/rows", "pass --hub huggingface or --hub modelscope"),
         ("--deepspeed ds.json", "--deepspeed ds.json would change the job"),
-        ("--truncation_strategy left", "never cut"),
+        ("--truncation_strategy left", "dropped or, with --truncate, cut"),
         ("--optim adafactor", "the optimizer is AdamW"),
         ("--lr_scheduler_type polynomial", "polynomial is not allowed"),
-        ("--neftune_noise_alpha 5", "no option --neftune-noise-alpha"),
+        ("--neftune_noise_alpha 5", "--neftune-noise-alpha 5 would change the job"),
         ("--quant_bits 4", "no option --quant-bits"),
     ],
 )

@@ -17,6 +17,7 @@ from onefold.data.tables import Hints
 from onefold.data.tokenizer import Tokenizer
 from onefold.errors import RefusedError
 from onefold.launch.waits import Waits
+from onefold.rewards.debugging import DebuggedReward
 from onefold.rewards.pool import RewardPool
 
 
@@ -51,15 +52,15 @@ class Files:
 
         return images
 
-    def load_reward(self, source: str, options: str) -> RewardPool:
+    def load_reward(self, source: str, options: str) -> RewardPool | DebuggedReward:
+        function, settings = self._functions.get(source), json.loads(options)
+        if function is None and source.startswith("<python"):
+            raise RefusedError(f"the reward {source} was a Python function; pass it again, as reward=")
+        # Only the user's have a colon.
+        if settings["debug_rewards"] and ":" in source:
+            return DebuggedReward(source, function, settings, self._warn)
         with self._waiting():
-            pool = RewardPool(
-                source,
-                self._functions.get(source),
-                json.loads(options),
-                engine.core.requested_stop,
-                self._waiting,
-            )
+            pool = RewardPool(source, function, settings, engine.core.requested_stop, self._waiting)
         return self._open.enter_context(closing(pool))
 
     def load_environment(self, options: str) -> Any:

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import re
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,6 +14,19 @@ from onefold.data.tables import as_written, data_url
 from onefold.errors import RefusedError
 
 DATA_OPTIONS = ("dataset", "val_dataset", "prompt_data", "eval_prompt_data", "input")
+# A path, a hub id, or anything that ends as the name of a data file does.
+_LIKE_A_SPEC = re.compile(
+    r"[\w.~/:-]*[^\W\d][\w.~:-]*/\S+|/\S+|.*\.(n?d?json\w*|[ct]sv|parquet|arrow|gz|txt)([#@].*)?"
+)
+
+
+def are_prompts(value: Any) -> bool:
+    """Whether it is a list of texts, and not of data specs. A file that is missing is never taken for one."""
+    if not isinstance(value, list | tuple) or not value or not all(isinstance(item, str) for item in value):
+        return False
+    return not any(
+        os.path.exists(re.split("[#@]", item)[0]) or _LIKE_A_SPEC.fullmatch(item) for item in value
+    )
 
 
 def as_specs(option: str, value: Any) -> Any:
@@ -20,6 +35,8 @@ def as_specs(option: str, value: Any) -> Any:
         value = value.to_dict("records")
     elif hasattr(getattr(value, "features", None), "arrow_schema"):  # a datasets.Dataset
         columns = {column.name: column.type for column in value.features.arrow_schema}
+        if "Image(" in repr(value.features):  # Undecoded, a photo is a tenth the size.
+            value = (row for table in value.with_format("arrow").iter(64) for row in table.to_pylist())
         value = ({name: as_written(cell, columns[name]) for name, cell in row.items()} for row in value)
     if isinstance(value, str) or not isinstance(value, Iterable):
         return value

@@ -65,7 +65,10 @@ def thumbnail(encoded: bytes) -> str:
 
 def as_data_url(image: Any) -> str:
     """Without loss, for an image that was passed from Python."""
-    return _data_url(_upright_rgb(image), "png")
+    try:
+        return _data_url(_upright_rgb(image), "png")
+    except OSError:  # Pillow reads lazily. With no bytes, the image makes its row a bad one.
+        return "data:image/png;base64,"
 
 
 def _data_url(image: Image.Image, kind: str) -> str:

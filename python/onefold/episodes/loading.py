@@ -5,7 +5,7 @@ import inspect
 import pickle
 from typing import Any
 
-from onefold.episodes import other_stacks
+from onefold import other_stacks
 from onefold.episodes.agent import AgentPlayer
 from onefold.episodes.options import Options
 from onefold.episodes.players import GymPlayer, ToolPlayer

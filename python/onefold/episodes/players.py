@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from onefold.episodes import other_stacks
+from onefold import other_stacks
 from onefold.episodes.copies import packed
 from onefold.episodes.schemas import Schema, schema_of
 from onefold.mailbox import Message

@@ -13,7 +13,9 @@ import jinja2
 from onefold.errors import printable
 
 _LONGEST_TEXT = 4000
+_DETAILS = ("/scored_ratio", "/ci_low", "/ci_high")
 _DETAILS_OF_PAIRS = {"eval/reward_chosen", "eval/reward_rejected", "eval/reward_margin", "eval/chosen_nll"}
+_REPEATS_THE_SUM = re.compile(r"/reward/[^/]+(/pass@\d+)?$")
 # Each plot's title, and its metrics with their labels.
 _PLOTS = [
     ("Reward", {"rollout/raw_reward": "reward", "rollout/unfiltered_reward": "before filtering"}),
@@ -30,6 +32,7 @@ _PLOTS = [
     ),
     ("Loss per token of the chosen answers", {"train/chosen_nll": "mean"}),
     ("Evaluation", {}),
+    ("Evaluation, pass@k", {}),
     ("Response length, tokens", {"rollout/response_len": "mean"}),
     (
         "Shares of a round",
@@ -105,29 +108,42 @@ def _plots(series: dict[str, Any]) -> list[tuple[str, str]]:
     }
     more = {
         "Reward": rewards if len(rewards) > 1 else {},
-        "Evaluation": {name: name.removeprefix("eval/") for name in _evaluations(series)},
+        "Evaluation": {
+            name: name.removeprefix("eval/").replace("/reward/", ": ")
+            for name in _evaluations(series)
+            if "pass@" not in name
+        },
+        "Evaluation, pass@k": {
+            name: name.removeprefix("eval/").replace("/reward/", ": ")
+            for name in _evaluations(series)
+            if "pass@" in name and not name.endswith("pass@1")
+        },
     }
     plots = []
     for title, labels in _PLOTS:
-        curves = {
-            label: series[name] for name, label in (labels | more.get(title, {})).items() if name in series
+        names = {label: name for name, label in (labels | more.get(title, {})).items() if name in series}
+        curves = {label: series[name] for label, name in names.items()}
+        bands = {
+            label: (series[f"{name}/ci_low"], series[f"{name}/ci_high"])
+            for label, name in names.items()
+            if f"{name}/ci_low" in series
         }
         if curves:
-            plots.append(
-                (title, curves_as_image(curves, is_labelled=len(curves) > 1 or title == "Evaluation"))
-            )
+            is_labelled = len(curves) > 1 or title.startswith("Evaluation")
+            plots.append((title, curves_as_image(curves, is_labelled, bands)))
     return plots
 
 
 def _evaluations(metrics: dict[str, Any]) -> list[str]:
     """With one reward, its own figures repeat the sum's."""
-    names = [name for name in metrics if name.startswith("eval/") and not name.endswith("/scored_ratio")]
+    names = [name for name in metrics if name.startswith("eval/") and not name.endswith(_DETAILS)]
     names = [name for name in names if name not in _DETAILS_OF_PAIRS]
     rewards = {name.partition("/reward/")[2].partition("/")[0] for name in names} - {""}
-    return [name for name in names if len(rewards) > 1 or "/reward/" not in name]
+    return [name for name in names if len(rewards) > 1 or not _REPEATS_THE_SUM.search(name)]
 
 
-def _figures(last: dict[str, Any]) -> list[tuple[str, str]]:
+def _figures(last: dict[str, Any]) -> list[tuple[str, str, str]]:
+    """Each has a label, a value and a remark."""
     headline = ("rollout/raw_reward", "reward") if "rollout/raw_reward" in last else ("train/loss", "loss")
     figures = []
     others = [("train/teacher_kl", "KL from the teacher"), ("train/reward_accuracy", "pairs won")]
@@ -137,17 +153,19 @@ def _figures(last: dict[str, Any]) -> list[tuple[str, str]]:
         *((name, name) for name in _evaluations(last) if "pass@" not in name),
     ]:
         share = last.get("rollout/scored_ratio" if name == "rollout/raw_reward" else f"{name}/scored_ratio")
-        if last.get(name) is not None:
-            figures.append(
-                (
-                    label if share is None else f"{label}, {math.floor(100 * share)}% scored",
-                    f"{last[name]:.4g}",
-                )
-            )
+        if last.get(name) is None:
+            continue
+        remarks = []
+        if last.get(f"{name}/ci_low") is not None:
+            remarks.append(f"95% interval {last[f'{name}/ci_low']:.3g} to {last[f'{name}/ci_high']:.3g}")
+        if last.get(f"start/{name}") is not None:
+            remarks.append(f"{last[f'start/{name}']:.3g} at the start")
+        scored = "" if share is None else f", {math.floor(100 * share)}% scored"
+        figures.append((label + scored, f"{last[name]:.4g}", "; ".join(remarks)))
     if "perf/tokens_per_s" in last:
-        figures.append(("tokens per second", f"{last['perf/tokens_per_s']:,.0f}"))
+        figures.append(("tokens per second", f"{last['perf/tokens_per_s']:,.0f}", ""))
     if "perf/peak_memory" in last:
-        figures.append(("peak memory", f"{last['perf/peak_memory'] / 2**30:.1f} GiB"))
+        figures.append(("peak memory", f"{last['perf/peak_memory'] / 2**30:.1f} GiB", ""))
     return figures
 
 

@@ -13,13 +13,18 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from onefold.errors import RefusedError, printable
 
+# Pairs of a step and a value.
+Curve = list[list[float]]
+
 
 def _numbers(values: list[float | None]) -> list[float]:
     return [math.nan if value is None else value for value in values]
 
 
-def curves_as_image(curves: dict[str, list[list[float]]], is_labelled: bool) -> str:
-    """As a data URL. Each curve is pairs of a step and a value."""
+def curves_as_image(
+    curves: dict[str, Curve], is_labelled: bool, bands: dict[str, tuple[Curve, Curve]] | None = None
+) -> str:
+    """As a data URL. `bands` has the lower and the upper bound of some of the curves."""
     # The browser sets the text, so any script shows. A layout engine would take most of the time.
     with (
         matplotlib.rc_context({"svg.fonttype": "none", "font.size": 9, "text.parse_math": False}),
@@ -29,12 +34,15 @@ def curves_as_image(curves: dict[str, list[list[float]]], is_labelled: bool) -> 
         figure = Figure(figsize=(4.2, 2.5))
         axes = figure.add_axes((0.14, 0.11, 0.82, 0.81))
         for label, points in curves.items():
-            axes.plot(
+            (line,) = axes.plot(
                 *zip(*points, strict=True),
                 marker="." if len(points) < 30 else "",
                 linewidth=1.2,
                 label=printable(label),
             )
+            if bands and label in bands:
+                (steps, lows), (_, highs) = (zip(*bound, strict=True) for bound in bands[label])
+                axes.fill_between(steps, lows, highs, color=line.get_color(), alpha=0.15, linewidth=0)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         axes.yaxis.set_major_locator(MaxNLocator(4))
         axes.ticklabel_format(axis="y", scilimits=(-3, 5), useOffset=False)

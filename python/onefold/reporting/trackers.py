@@ -186,7 +186,9 @@ class Trackers:
 
     def log(self, metrics: dict[str, Any]) -> None:
         values = {
-            name: float(value) for name, value in metrics.items() if name != "step" and value is not None
+            name: float(value)
+            for name, value in metrics.items()
+            if name != "step" and value is not None and not name.startswith("start/")  # logged as step 0
         }
         for client in self._clients:
             client.log(values, metrics["step"])

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import math
 import numbers
 from types import SimpleNamespace
 from typing import Any
@@ -9,6 +10,28 @@ from typing import Any
 from onefold.episodes.copies import Environments
 
 Sample = dict[str, Any]
+# A reward, or None where the function does not apply; and its result's other numbers.
+Score = tuple[float | None, dict[str, float]]
+
+_MOST_EXTRAS = 32
+
+
+class MissingColumnError(KeyError):
+    """A function has a parameter that no column fills."""
+
+
+def missing_column(error: Exception, samples: list[Sample]) -> str:
+    """If the error may come of one: its name, beside the columns that there are."""
+    name = error.args[0] if isinstance(error, KeyError) and error.args else None
+    columns: dict[str, None] = {}
+    for sample in samples:
+        for key, value in sample["row"].items():
+            columns |= dict.fromkeys(
+                [f"{key}.{inner}" for inner in value] if isinstance(value, dict) else [key]
+            )
+    if not isinstance(name, str) or name in columns:
+        return ""
+    return f'the row has no column "{name}", only {", ".join(list(columns)[:40])}'
 
 
 class RewardCaller:
@@ -30,17 +53,21 @@ class RewardCaller:
                 "(data_source, solution_str, ground_truth, extra_info) or (args, sample)"
             )
 
-    def __call__(self, samples: list[Sample]) -> list[float | None]:
+    def __call__(self, samples: list[Sample]) -> list[Score]:
         if not self.takes_a_batch:
-            return [as_number(self._call(self._single_arguments(sample))) for sample in samples]
+            return [_as_score(self._call(self._single_arguments(sample))) for sample in samples]
         rewards = self._call(self._batch_arguments(samples))
         if isinstance(rewards, str | dict) or not hasattr(rewards, "__len__") or len(rewards) != len(samples):
             raise TypeError(f"it returned {rewards!r:.80}, not a list with one reward for each completion")
-        return [None if reward is None else as_number(reward) for reward in rewards]
+        return [(None, {}) if reward is None else _as_score(reward) for reward in rewards]
 
     def _call(self, arguments: dict[str, Any]) -> Any:
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values()):
             arguments = {name: value for name, value in arguments.items() if name in self._parameters}
+        for name, parameter in self._parameters.items():
+            is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if is_named and parameter.default is parameter.empty and name not in arguments:
+                raise MissingColumnError(name)
         result = self._function(**arguments)
         return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
 
@@ -53,6 +80,9 @@ class RewardCaller:
             "completions": [self._completion_of(sample) for sample in samples],
             "completion_ids": [sample["response_ids"] for sample in samples],
         }
+        # ms-swift's --columns renames the label's column to this.
+        if self._reads_text and getattr(self._options, "label_key", ""):
+            arguments.setdefault("solution", arguments["label"])
         if all("prompt_messages" in sample for sample in samples):
             arguments["messages"] = [sample["messages"] for sample in samples]
         if any("pickled_environment" in sample for sample in samples):
@@ -95,6 +125,17 @@ def _instance_of(reward_class: type, options: SimpleNamespace) -> Any:
 def _named_parameters(function: Any) -> list[str]:
     parameters = inspect.signature(function).parameters.values()
     return [one.name for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+
+
+def _as_score(result: Any) -> Score:
+    extras = {}
+    if isinstance(result, dict):
+        for key, value in result.items():
+            number = value.item() if getattr(value, "shape", None) == () else value
+            if isinstance(number, numbers.Real) and math.isfinite(number) and len(extras) <= _MOST_EXTRAS:
+                extras[str(key)] = float(number)
+        extras.pop("score" if "score" in result else "reward", None)
+    return as_number(result), extras
 
 
 def as_number(reward: Any) -> float:

@@ -11,10 +11,10 @@ import socket
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -22,8 +22,16 @@ from onefold.errors import RefusedError, printable
 from onefold.rewards.forms import Sample
 from onefold.rewards.remote import without_secrets_of
 
-# The reward, why there is none, and whether the call was cut short.
-Verdict = tuple[float | None, str, bool]
+
+class Verdict(NamedTuple):
+    """See src/rewards/reward_function.h."""
+
+    reward: float | None
+    failure: str = ""
+    was_cut_short: bool = False
+    traceback: str = ""
+    extras: Mapping[str, float] = {}
+
 
 # Loading may import large libraries, so it has a limit of its own.
 _SECONDS_TO_LOAD = 300
@@ -39,7 +47,9 @@ _WORKER_PROGRAM = f"import sys; del sys.path[0]; from {__package__}.worker impor
 
 
 class _CallError(Exception):
-    pass
+    def __init__(self, reason: str, traceback: str = "") -> None:
+        super().__init__(reason)
+        self.traceback = traceback
 
 
 class _CutShortError(_CallError):
@@ -56,6 +66,13 @@ class _Attempts:
 
     timeouts: Counter[str] = field(default_factory=Counter)
     succeeded: set[str] = field(default_factory=set)
+
+
+def places_by_group(samples: list[Sample]) -> list[list[int]]:
+    places: dict[str, list[int]] = {}
+    for place, sample in enumerate(samples):
+        places.setdefault(str(sample["group"]), []).append(place)
+    return list(places.values())
 
 
 class _Worker:
@@ -87,7 +104,7 @@ class _Worker:
             self.close()
             raise _CutShortError("its process died") from None
         if "error" in reply:
-            raise _CallError(reply["error"])
+            raise _CallError(reply["error"], reply.get("traceback", ""))
         return reply["result"]
 
     def kill(self) -> None:
@@ -134,17 +151,14 @@ class RewardPool:
                 self._idle.append(self._start_worker())
         except (_CallError, TypeError, pickle.PicklingError) as error:
             self.close()
-            raise RefusedError(f"cannot load the reward {source}: {self._reason(error)}") from None
+            raise RefusedError(f"cannot load the reward {source}: {self._shown(error)}") from None
 
     def fingerprint(self) -> str:
         return self._fingerprint
 
     def score(self, samples: str) -> list[Verdict]:
         rows = json.loads(samples)
-        places: dict[str, list[int]] = {}
-        for place, sample in enumerate(rows):
-            places.setdefault(str(sample["group"]), []).append(place)
-        groups = list(places.values())
+        groups = places_by_group(rows)
         # So that those on which a batch is given up stand for all of it.
         if len(groups) > _HOPELESS_PROMPTS:
             random.Random(0).shuffle(groups)
@@ -198,22 +212,25 @@ class RewardPool:
     def _score_batch(self, batch: list[Sample], attempts: _Attempts) -> list[Verdict]:
         group = str(batch[0]["group"])
         if excuse := self._why_not_to_call(group, attempts):
-            return [(None, f"it was not called, {excuse}", False)] * len(batch)
+            return [Verdict(None, f"it was not called, {excuse}")] * len(batch)
         try:
             rewards = self._call(batch)
         except _CallError as error:
             if isinstance(error, _TimeLimitError):
                 attempts.timeouts[group] += 1
                 self._timeouts_in_a_row += 1
-            failed = [(None, self._reason(error), isinstance(error, _CutShortError))] * len(batch)
+            is_cut_short = isinstance(error, _CutShortError)
+            failed = [Verdict(None, self._shown(error), is_cut_short, self._shown(error.traceback))] * len(
+                batch
+            )
             if len(batch) == 1 or self._why_not_to_call(group, attempts):
-                return list(failed)
+                return failed
             # One at a time, so that a sample does not take its group down with it.
             verdicts = [verdict for sample in batch for verdict in self._score_batch([sample], attempts)]
-            return verdicts if any(failure for _, failure, _ in verdicts) else list(failed)
+            return verdicts if any(verdict.failure for verdict in verdicts) else failed
         attempts.succeeded.add(group)
         self._timeouts_in_a_row = 0
-        return [(reward, "", False) for reward in rewards]
+        return [Verdict(reward, extras=extras) for reward, extras in rewards]
 
     def _why_not_to_call(self, group: str, attempts: _Attempts) -> str:
         if self._stop_requested():
@@ -225,5 +242,5 @@ class RewardPool:
             return f"after it took more than {self._seconds:g} s on other answers to this prompt"
         return ""
 
-    def _reason(self, error: Exception) -> str:
+    def _shown(self, error: Exception | str) -> str:
         return printable(without_secrets_of(self._url, str(error)))

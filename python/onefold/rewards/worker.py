@@ -8,9 +8,10 @@ import socket
 import sys
 from typing import Any
 
+from onefold import other_stacks
 from onefold.rewards.fingerprint import fingerprint
-from onefold.rewards.forms import RewardCaller
-from onefold.user_code import describe, load_module
+from onefold.rewards.forms import MissingColumnError, RewardCaller, Sample, missing_column
+from onefold.user_code import describe, load_module, traceback_of
 
 _PR_SET_PDEATHSIG = 1
 _OWN_FUNCTIONS = {
@@ -19,11 +20,22 @@ _OWN_FUNCTIONS = {
 }
 
 
-def _load(source: str, pickled: bytes | None) -> Any:
-    if pickled is not None:
-        return pickle.loads(pickled)
+def load(source: str) -> Any:
     location, _, name = _OWN_FUNCTIONS.get(source, source).rpartition(":")
-    return getattr(load_module(location), name)
+    if location.endswith(".py"):
+        other_stacks.install()
+    module = load_module(location)
+    return getattr(module, name) if hasattr(module, name) else other_stacks.registered_reward(name)
+
+
+def _failure(error: Exception, source: str, samples: list[Sample]) -> dict[str, str]:
+    hint = missing_column(error, samples) if samples else ""
+    if isinstance(error, MissingColumnError):
+        return {"error": hint}
+    return {
+        "error": f"{describe(error)}{'; ' if hint else ''}{hint}",
+        "traceback": "" if source in _OWN_FUNCTIONS else traceback_of(error),
+    }
 
 
 def main() -> None:
@@ -31,18 +43,18 @@ def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     channel = socket.socket(fileno=int(sys.argv[1]))
     requests = channel.makefile("rb")
-    caller = None
+    caller, source = None, ""
     while requests.peek(1):
         request = pickle.load(requests)
         try:
             if caller is None:
                 sys.path[:], source, pickled, options = request
-                function = _load(source, pickled)
+                function = load(source) if pickled is None else pickle.loads(pickled)
                 caller = RewardCaller(function, options)
                 reply: dict[str, Any] = {"result": [caller.takes_a_batch, fingerprint(function, source)]}
             else:
                 reply = {"result": caller(request)}
         except Exception as error:
-            reply = {"error": describe(error)}
+            reply = _failure(error, source, [] if caller is None else request)
         sys.stdout.flush()
         channel.sendall(json.dumps(reply).encode() + b"\n")

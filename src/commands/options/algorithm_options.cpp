@@ -76,6 +76,7 @@ void AlgorithmOptions::declare_policy_loss(Parser& parser) {
       "round's advantages (default: the estimator's)")
       .one_of(names_in(scales()));
   add("disable-grpo-std-normalization", no_std_normalization, "The same as --scale-rewards none");
+  add("advantage-epsilon", advantage_epsilon, "Added to that standard deviation").above(0);
   add("normalize-advantages", whitens,
       "Whiten advantages over the round's tokens (default: only for REINFORCE++)");
   add("kl-coef", reward_kl,
@@ -97,6 +98,9 @@ void AlgorithmOptions::declare_policy_loss(Parser& parser) {
       .within(0, 1);
   add("eps-clip-high", surrogate.clip_high, "Clip the probability ratio from above, at 1 plus this value")
       .at_least(0);
+  add("eps-clip-c", surrogate.dual_clip,
+      "Dual clip: for a negative advantage, a ratio above this has no gradient")
+      .above(1);
   add("sapo-tau-pos", surrogate.positive_temperature, "The steepness of SAPO's gate for a positive advantage")
       .above(0);
   add("sapo-tau-neg", surrogate.negative_temperature, "The same for a negative one").above(0);
@@ -105,6 +109,8 @@ void AlgorithmOptions::declare_policy_loss(Parser& parser) {
       .at_least(0);
   add("kl-loss-type", kl_type, "Estimator of the KL divergence (default: low_var_kl, and k1 with --kl-coef)")
       .one_of(names_in(kl_estimators()));
+  add("use-unbiased-kl", loss.weights_kl,
+      "Multiply that estimate by the probability ratio, as in DeepSeek-V3.2");
   add("entropy-coef", loss.entropy_coefficient, "The weight of the entropy bonus");
   add("calculate-per-token-loss", per_token_loss,
       "Give every token the same weight, instead of every answer (default: only for cispo and rloo)");
@@ -183,6 +189,7 @@ void AlgorithmOptions::check() const {
 Algorithm AlgorithmOptions::algorithm(double temperature, int64_t length_limit) const {
   const Estimator& chosen = estimators().at(estimator);
   Algorithm result{.advantages = chosen.advantages, .loss = loss};
+  result.advantages.epsilon = advantage_epsilon;
   if (distills) result.distillation_beta = beta;
   if (scale || no_std_normalization) result.advantages.scale = scales().at(scale.value_or("none"));
 

@@ -30,6 +30,7 @@ struct AlgorithmOptions {
   std::optional<bool> whitens;
   std::optional<bool> per_token_loss;
   std::optional<std::string> ratio_level;
+  double advantage_epsilon = AdvantageRule().epsilon;
   double gamma = 1;
   double reward_kl = 0;
   bool moves_kl_to_reward = false;

@@ -41,6 +41,13 @@ void GrpoOptions::declare(Parser& parser) {
   auto add = parser.section("Rounds");
   add("num-rollout", rounds, "Rounds of sampling and training (default: one pass over the prompts)")
       .within(1, 1e9);
+  add("num-train-epochs", epochs, "Passes over the prompts, in whole rounds, instead of --num-rollout")
+      .above(0)
+      .at_most(1e6);
+  add("train-iters", steps, "Number of optimizer steps, instead of either").within(1, 1e9);
+  add("ppo-epochs", epochs_per_round, "Passes of training over each round's samples")
+      .within(1, 1000)
+      .fixed_for_a_run();
   add("global-batch-size", batch_size, "Samples per optimizer step (default: the whole round)")
       .at_least(1)
       .fixed_for_a_run();
@@ -75,13 +82,31 @@ void GrpoOptions::declare(Parser& parser) {
   async.declare(parser);
   add = parser.section("Evaluation (options that you leave out have their training values)");
   add("eval-prompt-data", evaluation.prompt_data, "Held-out prompts: [NAME] PATH, for each set").per_host();
+  add("split-dataset-ratio", evaluation.split_ratio,
+      "Fraction of --prompt-data to hold out, instead of --eval-prompt-data")
+      .at_least(0)
+      .below(1);
   add("n-samples-per-eval-prompt", evaluation.answers, "Answers per prompt, which is the largest k of pass@k")
       .within(1, 1e6);
   add("eval-max-response-len", evaluation.max_response_length, "Maximum tokens per answer").within(1, 1e8);
   add("eval-temperature", evaluation.temperature, "Sampling temperature; 0 is greedy").at_least(0);
   add("eval-top-p", evaluation.top_p, "Like --rollout-top-p").above(0).at_most(1);
-  add("skip-eval-before-train", evaluation.skip_before_training, "Do not evaluate the starting model");
   training.declare_rest(parser);
+}
+
+void GrpoOptions::take_foreign_batch(const CommandLine& line, const Ranks& ranks) {
+  Layout layout = ranks.options.layout;
+  layout.ranks = ranks.all - ranks.samplers;
+  const auto theirs = line.foreign.round_size(std::max<int64_t>(1, layout.data()), rollout.answers);
+  if (!theirs) return;
+  rollout.batch_size = theirs->per_round / rollout.answers;
+  batch_size = theirs->per_step;
+}
+
+int64_t GrpoOptions::rounds_for(int64_t prompts) const {
+  if (steps) return ceil_div(*steps, steps_per_round());
+  if (rounds || !epochs) return rounds.value_or(ceil_div(prompts, rollout.batch_size));
+  return std::max<int64_t>(1, share_rounded_up(*epochs, std::max<int64_t>(1, prompts / rollout.batch_size)));
 }
 
 void GrpoOptions::check_group_size(bool has_rewards) const {
@@ -106,7 +131,10 @@ void GrpoOptions::check() const {
     refuse("--overlong-buffer is longer than --rollout-max-response-len {}; shorten it",
            rollout.max_response_length);
   }
-  if (training.output.eval_interval && evaluation.prompt_data.empty())
+  if (steps && rounds) warn("--num-rollout has no effect, since --train-iters is set");
+  if (evaluation.split_ratio > 0 && !evaluation.prompt_data.empty())
+    refuse("--eval-prompt-data and --split-dataset-ratio are alternatives; drop one");
+  if (training.output.eval_interval && evaluation.prompt_data.empty() && evaluation.split_ratio == 0)
     warn("--eval-interval has no effect without --eval-prompt-data");
 }
 
@@ -128,11 +156,6 @@ RlSources GrpoOptions::open_models(Files& files, bool with_weights) const {
 JobRequest GrpoOptions::request(const CommandLine& line, const RlSources& sources, const Ranks& ranks) const {
   const ModelSource& source = sources.policy;
   const ModelSpec& spec = source.spec();
-  if (line.foreign.batch_size(1, line.is_swift_sft)) {
-    refuse(
-        "--per_device_train_batch_size and --gradient_accumulation_steps are for sft; give "
-        "--rollout-batch-size and --global-batch-size");
-  }
   if (replays_routes && spec.experts.count == 0)
     warn("--use-rollout-routing-replay has no effect: the model has no experts");
   if (async.enabled && async.chunks > 1 && !streams(spec)) {
@@ -170,6 +193,7 @@ JobRequest GrpoOptions::request(const CommandLine& line, const RlSources& source
 Json GrpoOptions::chosen(const JobRequest& request, const ModelSource& source) const {
   Json values = training.chosen(request, source);
   values["global_batch_size"] = samples_per_step();
+  values["rollout_batch_size"] = rollout.batch_size;
   values["calculate_per_token_loss"] = loss.averages_tokens();
   values["kl_loss_type"] = loss.kl_type_in_use();
   values["use_rollout_routing_replay"] = replays_routes && source.spec().experts.count > 0;
@@ -191,7 +215,6 @@ DataFacts GrpoOptions::facts(const ModelSpec& spec, int64_t longest_prompt, int6
 
 RlConfig GrpoOptions::loop_config(const ModelSpec& spec, const std::set<TokenId>& stop_tokens,
                                   int64_t prompts, const Layout& trainer) const {
-  const int64_t steps_per_round = samples_per_round() / samples_per_step();
   const Algorithm chosen = algorithm();
   const bool has_other_terms = chosen.loss.kl_coefficient != 0 || chosen.loss.entropy_coefficient != 0 ||
                                chosen.by_token || loss.has_teacher() ||
@@ -208,16 +231,19 @@ RlConfig GrpoOptions::loop_config(const ModelSpec& spec, const std::set<TokenId>
                                         most_chunks(rollout.batch_size, rollout.answers, trainer.data())),
                      // Which step a sample falls to must not depend on timing, and at staleness 0 nor must
                      // the rounding.
-                     .in_order = !streams(spec) || rounds_ahead() == 0 || steps_per_round > 1,
+                     .in_order = !streams(spec) || rounds_ahead() == 0 || steps_per_round() > 1,
                      .rounds_ahead = rounds_ahead(),
-                     .last_round = rounds.value_or(ceil_div(prompts, rollout.batch_size))},
-      .round = {samples_per_step(), mask_truncated, /*advantage_only=*/!has_other_terms},
+                     .last_round = rounds_for(prompts)},
+      .round = {.samples_per_step = samples_per_step(),
+                .mask_truncated = mask_truncated,
+                .advantage_only = !has_other_terms,
+                .epochs = epochs_per_round},
       .algorithm = chosen,
-      .steps_per_round = steps_per_round,
+      .steps_per_round = steps_per_round(),
       .streams = streams(spec),
       .saves_all_rollouts = save_rollouts};
   if (config.collection.chunks < std::min(async.chunks.value_or(0), rollout.batch_size) && streams(spec))
-    note("chunks   {} per round, so that each has a sample for every replica", config.collection.chunks);
+    detail("chunks   {} per round, so that each has a sample for every replica", config.collection.chunks);
   config.collection.rollout.sampling.records_routes = replays_routes && spec.experts.count > 0;
   return config;
 }

@@ -26,6 +26,8 @@ struct RlSources {
 
 struct GrpoOptions {
   void declare(Parser& parser);
+  // Other stacks give the batch per rank, so it is known only once the ranks are counted.
+  void take_foreign_batch(const CommandLine& line, const Ranks& ranks);
   // Refuses options that contradict each other.
   void check() const;
   // The part of that which an environment's own reward may change.
@@ -49,6 +51,9 @@ struct GrpoOptions {
   int64_t rounds_ahead() const { return async.enabled ? async.max_staleness : 0; }
   int64_t samples_per_round() const { return rollout.batch_size * rollout.answers; }
   int64_t samples_per_step() const { return batch_size.value_or(samples_per_round()); }
+  int64_t steps_per_round() const { return epochs_per_round * samples_per_round() / samples_per_step(); }
+  int64_t rounds_for(int64_t prompts) const;
+  int64_t steps_for(int64_t prompts) const { return steps.value_or(rounds_for(prompts) * steps_per_round()); }
 
   TrainingOptions training{.lora = {.dropout = 0},
                            .optimizer = {.full_lr = 1e-6, .decay = "constant", .adamw = {.beta2 = 0.98}},
@@ -61,6 +66,9 @@ struct GrpoOptions {
   AlgorithmOptions loss;
   std::optional<bool> offloads_frozen;
   std::optional<int64_t> rounds;
+  std::optional<int64_t> steps;
+  std::optional<double> epochs;
+  int64_t epochs_per_round = 1;
   std::optional<int64_t> batch_size;
   bool shuffle = true;
   bool save_rollouts = false;

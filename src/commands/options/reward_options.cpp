@@ -51,6 +51,9 @@ void RewardOptions::declare(Parser& parser) {
       .above(0)
       .at_most(1e6);
   add("reward-workers", workers, "Maximum worker processes per reward function").at_least(1);
+  add("debug-rewards", debugs,
+      "Run your rewards in this process, with no time limit, and stop at the first exception; breakpoint() "
+      "works");
 }
 
 void RewardOptions::declare_model(Parser& parser) {

@@ -21,6 +21,7 @@ struct RewardOptions {
   std::string url;
   double timeout_seconds = 60;
   int64_t workers = 4;
+  bool debugs = false;
   std::string label_key;
 };
 

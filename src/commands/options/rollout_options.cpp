@@ -31,6 +31,7 @@ void RolloutOptions::declare(Parser& parser, Sizes& sizes) {
   add("rollout-top-k", top_k, "Sample from this many of the most likely tokens; 0 or -1 for all")
       .at_least(-1);
   add("ignore-eos", ignore_eos, "Ignore stop tokens, and always sample up to the length limit");
+  add("rollout-stop", stop_strings, "Also end an answer with the token that completes one of these texts");
   declare_engines(parser, sizes);
   episodes.declare(parser);
 }
@@ -49,6 +50,9 @@ void RolloutOptions::declare_engines(Parser& parser, Sizes& sizes) {
 }
 
 RolloutConfig RolloutOptions::config(const ModelSpec& spec, const std::set<TokenId>& stop_tokens) const {
+  if (!stop_strings.empty() && episodes.kind() != EpisodeKind::kAnswer)
+    refuse("--rollout-stop is for single answers, and a turn of an episode ends with its end token; drop it");
+  if (std::ranges::count(stop_strings, "") > 0) refuse("--rollout-stop has an empty text; leave it out");
   const int64_t growth = max_prompt_length.value_or(kUsualGrowthOfPrompts);
   return {.sampling = {{temperature, top_p, top_k}, ignore_eos ? std::set<TokenId>() : stop_tokens},
           .answers = answers,
@@ -56,7 +60,13 @@ RolloutConfig RolloutOptions::config(const ModelSpec& spec, const std::set<Token
           .context = spec.max_positions,
           .is_multi_turn = episodes.kind() != EpisodeKind::kAnswer,
           .prompt_growth = episodes.makes_prompts() ? growth : 0,
-          .prompt_limit = longest_prompt(spec)};
+          .prompt_limit = longest_prompt(spec),
+          .stop_strings = stop_strings};
+}
+
+std::vector<std::string> RolloutOptions::token_texts(const Encoder& encoder) const {
+  if (stop_strings.empty() && episodes.kind() != EpisodeKind::kAgent) return {};
+  return encoder.tokenizer().token_texts();
 }
 
 PromptRules RolloutOptions::prompt_rules(const ModelSpec& spec, const RewardOptions& reward,

@@ -12,6 +12,8 @@ struct RolloutOptions {
   // The part of those that `serve` has too.
   void declare_engines(Parser& parser, Sizes& sizes);
   RolloutConfig config(const ModelSpec& spec, const std::set<TokenId>& stop_tokens) const;
+  // For an engine that may have to find stop strings; else none.
+  std::vector<std::string> token_texts(const Encoder& encoder) const;
   // It leaves room for one token of an answer.
   int64_t longest_prompt(const ModelSpec& spec) const {
     return std::min(max_prompt_length.value_or(spec.max_positions), spec.max_positions - 1);
@@ -35,6 +37,7 @@ struct RolloutOptions {
   double top_p = 1;
   int64_t top_k = 0;
   bool ignore_eos = false;
+  std::vector<std::string> stop_strings;
   std::optional<int64_t> engine_ranks;
   EpisodeOptions episodes;
 };

@@ -5,6 +5,20 @@
 
 namespace onefold {
 
+void declare_rows(const Parser::Section& add, DatasetOptions& data, bool of_sft) {
+  add("max-length", data.max_length,
+      formatted("Maximum tokens per row; longer rows are dropped and counted (default: {})",
+                kDefaultMaxLength))
+      .at_least(2);
+  if (!of_sft) return;
+  add("truncate", data.truncates, "Cut such rows short instead");
+  add("split-turns", data.examples.split_turns,
+      "Make one sample per assistant turn, so that every turn keeps its reasoning");
+  add("trained-tokens", data.examples.trained_tokens,
+      R"(The assistant's turns; or all of a row's "completion", and of any other row every token; or every token)")
+      .one_of({"assistant", "completion", "all"});
+}
+
 void OfflineOptions::declare_shared(Parser& parser) {
   declare_model(parser, training.model);
   auto add = parser.section("Data");
@@ -16,15 +30,9 @@ void OfflineOptions::declare_shared(Parser& parser) {
       "Fraction of --dataset to use for validation, instead of --val-dataset")
       .at_least(0)
       .below(1);
-  add("max-length", data.max_length,
-      formatted("Maximum tokens per row; longer rows are dropped and counted (default: {})",
-                kDefaultMaxLength))
-      .at_least(2);
-  if (!has_pairs) {
-    add("split-turns", data.split_turns,
-        "Make one sample per assistant turn, so that every turn keeps its reasoning");
+  declare_rows(add, data, /*of_sft=*/!has_pairs);
+  if (!has_pairs)
     add("packing", data.packing, "Pack several rows into one sample, up to --max-length").fixed_for_a_run();
-  }
   add("shuffle", shuffle, "Shuffle the rows in every epoch").fixed_for_a_run();
   add("global-batch-size", batch_size, has_pairs ? "Pairs per optimizer step" : "Samples per optimizer step")
       .at_least(1)
@@ -35,7 +43,7 @@ void OfflineOptions::declare_shared(Parser& parser) {
 }
 
 int64_t OfflineOptions::samples_per_step(const CommandLine& line, const Layout& layout) const {
-  const std::optional<int64_t> theirs = line.foreign.batch_size(layout.data(), line.is_swift_sft);
+  const std::optional<int64_t> theirs = line.foreign.batch_size(layout.data());
   if (!theirs || *theirs == batch_size) return batch_size;
   if (line.was_given("global-batch-size")) {
     refuse("--global-batch-size is {}, and --gradient_accumulation_steps makes it {}; drop one", batch_size,

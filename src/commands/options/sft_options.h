@@ -5,6 +5,9 @@
 
 namespace onefold {
 
+// How rows become samples.
+void declare_rows(const Parser::Section& add, DatasetOptions& data, bool of_sft);
+
 // Of a job that trains on a data set, and samples nothing.
 struct OfflineOptions {
   void declare_shared(Parser& parser);

@@ -46,6 +46,8 @@ void declare_text(Parser& parser, TextOptions& options) {
   declare_template(parser, options);
   auto add = parser.section("Text");
   add("apply-chat-template", options.apply_chat_template, "Use the model's chat template, where it has one");
+  add("eos-token", options.end_token,
+      "A token that also ends answers, and that ends rows with no chat template");
   add("model-name", options.placeholders.name,
       "Replaces {{NAME}} in the rows; with two values, the first is for rows in Chinese");
   add("model-author", options.placeholders.author, "Replaces {{AUTHOR}} in the same way");

@@ -18,6 +18,8 @@ void declare_output(Parser& parser, OutputOptions& options) {
   add("output-dir", options.folder, "The run's folder").names_a_path();
   add("resume", options.resume,
       "Continue from the newest complete checkpoint, or from step 1 if there is none");
+  add("overwrite", options.overwrites,
+      "Delete the run that the folder holds, once this one is ready to start");
   add("save-interval", options.save_interval, "Steps between checkpoints (default: every 30 minutes)")
       .at_least(1);
   add("max-ckpt-to-keep", options.checkpoints_to_keep,
@@ -27,8 +29,10 @@ void declare_output(Parser& parser, OutputOptions& options) {
       "Also keep the checkpoint that is best by this metric: lowest for a loss or a KL, else highest");
   add("no-save-optim", options.no_save_optimizer,
       "Leave the optimizer's state out of checkpoints; a resumed run then restarts it");
-  add("eval-interval", options.eval_interval, "Steps between evaluations (default: after the last step only)")
+  add("eval-interval", options.eval_interval,
+      "Steps between evaluations (default: before the first and after the last)")
       .at_least(1);
+  add("skip-eval-before-train", options.skips_first_evaluation, "Do not evaluate the starting model");
   add("exit-interval", options.exit_step, "Save and exit after this step").at_least(1);
   add("report-to", options.report_to, "Trackers that get the metrics, besides metrics.jsonl")
       .one_of({"tensorboard", "wandb", "swanlab", "clearml", "none"});
@@ -98,6 +102,8 @@ void OptimizerOptions::declare(Parser& parser) {
       .within(0, 1);
   add("lr-warmup-iters", warmup_steps, "Number of warm-up steps, instead of --lr-warmup-fraction")
       .at_least(0);
+  add("lr-warmup-from-zero", warms_up_from_zero,
+      "The first step of the warm-up has a rate of 0, as in transformers");
   add("weight-decay", adamw.weight_decay, "Weight decay; norms and biases get none").at_least(0);
   add("adam-beta1", adamw.beta1, "Decay rate of the first moment").at_least(0).below(1);
   add("adam-beta2", adamw.beta2, "Decay rate of the second moment").at_least(0).below(1);
@@ -116,17 +122,18 @@ Optimization OptimizerOptions::config(const Workload& workload, int64_t total_st
   if (min_lr > peak) refuse("--min-lr {} is above --lr {}; lower it", min_lr, peak);
   const std::map<std::string, Decay> decays{
       {"constant", Decay::kConstant}, {"linear", Decay::kLinear}, {"cosine", Decay::kCosine}};
-  Optimization config{adamw,
-                      {peak, min_lr, decays.at(decay),
-                       warmup_steps.value_or(share_rounded_up(warmup_fraction, total_steps)), total_steps},
-                      balancing_for(workload.spec)};
+  Optimization config{
+      adamw,
+      {peak, min_lr, decays.at(decay), warmup_steps.value_or(share_rounded_up(warmup_fraction, total_steps)),
+       total_steps, warms_up_from_zero},
+      balancing_for(workload.spec)};
   config.adamw.on_host = workload.offloads_optimizer;
   return config;
 }
 
 void TrainingOptions::declare_rest(Parser& parser) {
   parser.accept_foreign_options();
-  auto add = parser.section("Images");
+  auto add = parser.section("Vision tower");
   add("freeze-vit", model.images.freezes_blocks, "Leave the vision tower untrained").fixed_for_a_run();
   add("freeze-aligner", model.images.freezes_mergers, "Leave the mergers after the vision tower untrained")
       .fixed_for_a_run();
@@ -136,10 +143,18 @@ void TrainingOptions::declare_rest(Parser& parser) {
   declare_micro_batches(parser, sizes);
   declare_output(parser, output);
   declare_device(parser, device);
+  parser
+      .section("Pasted jobs")(
+          "defaults-of", defaults_of,
+          "Whose defaults the options that are left out get; auto tells by the names that are given")
+      .one_of({"auto", "onefold", "trl", "ms-swift", "verl", "slime"});
 }
 
 JobRequest TrainingOptions::request(const CommandLine& line, const ModelSource& source,
                                     const Ranks& ranks) const {
+  if (output.overwrites && (output.resume || device.max_restarts > 0))
+    refuse("--overwrite would delete the run that {} continues; drop one",
+           output.resume ? "--resume" : "--max-restarts");
   line.foreign.check_against(source.pretrained().config());
   const Layout layout = ranks.layout_for(source.spec());
   if (optimizer.balancing_for(source.spec()) != optimizer.balancing_coefficient)

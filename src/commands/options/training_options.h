@@ -34,6 +34,7 @@ struct OptimizerOptions {
   double min_lr = 0;
   double warmup_fraction = 0;
   std::optional<int64_t> warmup_steps;
+  bool warms_up_from_zero = false;
   std::string recompute = "auto";
   double balancing_coefficient = 0;
 };
@@ -53,6 +54,7 @@ struct TrainingOptions {
   TextOptions text;
   Sizes sizes;
   DeviceOptions device;
+  std::string defaults_of = "auto";
 };
 
 }  // namespace onefold

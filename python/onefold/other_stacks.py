@@ -2,20 +2,40 @@
 
 import importlib.util
 import json
+import logging
 import sys
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from onefold.rewards import swift
+
 # By function, the name and the schema that verl's decorator was given.
 FUNCTION_TOOLS: dict[Callable[..., Any], tuple[str, Any]] = {}
 # ms-swift's environments, by name.
 GYMS: dict[str, Any] = {}
+# And its rewards.
+REWARDS: dict[str, Any] = {}
 
 
 class Env:
     def __init__(self, env_config: dict[str, Any]) -> None:
         self.env_config = env_config
+
+
+class ORM:
+    def __init__(self, args: Any = None, **_: Any) -> None:
+        self.args = args
+
+
+def registered_reward(name: str) -> Any:
+    """That a plugin has given to ms-swift, or that it has itself."""
+    known = {"accuracy": swift.accuracy, "format": swift.format}
+    for module in ("swift.plugin", "swift.rewards"):
+        known |= vars(sys.modules[module]).get("orms", {}) if module in sys.modules else {}
+    if name not in known:
+        raise AttributeError(f"it has no attribute {name!r}")
+    return known[name]
 
 
 def function_tool(name: Any = None, *, schema: Any = None) -> Any:
@@ -41,10 +61,30 @@ def install() -> None:
     if importlib.util.find_spec("verl") is None:
         _add("verl.tools.schemas", ToolResponse=SimpleNamespace)
     if importlib.util.find_spec("swift") is None:
-        _add("swift.infer_engine.protocol", RolloutInferRequest=SimpleNamespace)
-        _add("swift.template", Messages=list)
-        for name in ("swift.rollout", "swift.plugin"):
-            _add(name, Env=Env, envs=GYMS)
+        rewards = {"ORM": ORM, "AsyncORM": ORM, "orms": REWARDS, "rm_plugins": {}}
+        for name, members in {
+            "swift.rewards": rewards,
+            "swift.rewards.rm_plugin": {},
+            "swift.plugin": rewards | {"Env": Env, "envs": GYMS},
+            "swift.rollout": {"Env": Env, "envs": GYMS},
+            "swift.rollout.multi_turn": {"multi_turns": {}},
+            "swift.infer_engine": {},
+            "swift.infer_engine.protocol": {"RolloutInferRequest": SimpleNamespace},
+            "swift.template": {"Messages": list},
+            "swift.utils": {"get_logger": logging.getLogger},
+        }.items():
+            _add(name, __getattr__=_absent, **members)
+
+
+def _absent(name: str) -> type:
+    """A plugin file often holds other things beside the one that is used. They may be defined, but not run."""
+    if name.startswith("_"):
+        raise AttributeError(name)
+
+    def refuse(*_: Any, **__: Any) -> None:
+        raise NotImplementedError(f"ms-swift's {name} does not exist in Onefold")
+
+    return type(name, (), {"__init__": refuse})
 
 
 def _add(name: str, **members: Any) -> None:
