@@ -3,7 +3,7 @@
 import functools
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from typing_extensions import Unpack
@@ -17,7 +17,7 @@ Reward = str | Callable[..., Any]
 Rewards = Reward | Sequence[Reward] | None
 PathLike = str | os.PathLike[str]
 # These take functions and classes, as well as the names of files.
-CODE_OPTIONS = {"tools", "function_tool_path", "environment", "gym_env"}
+CODE_OPTIONS = {"tools", "function_tool_path", "environment", "gym_env", "reward_funcs"}
 
 
 def sft(**options: Unpack[types.Sft]) -> Row:
@@ -46,7 +46,7 @@ def grpo(*, reward: Rewards = None, **options: Unpack[types.Grpo]) -> Row:
 
 
 def generate(
-    prompts: str | Sequence[str] | None = None, *, reward: Rewards = None, **options: Unpack[types.Generate]
+    prompts: str | Iterable[str] | None = None, *, reward: Rewards = None, **options: Unpack[types.Generate]
 ) -> list[Row]:
     """Samples answers to `prompts`, which are texts, or to `prompt_data`. Returns one row per sample."""
     data = options.get("prompt_data")
@@ -54,7 +54,8 @@ def generate(
         raise RefusedError("prompts and prompt_data are alternatives; drop one")
     if prompts is None and not are_prompts(data):
         return _run("generate", options, reward)
-    rows = [{"prompt": text} for text in _as_list(data if prompts is None else prompts)]
+    texts: Any = data if prompts is None else prompts
+    rows = [{"prompt": text} for text in ([texts] if isinstance(texts, str) else texts)]
     return _run("generate", {**options, "prompt_data": rows}, reward)
 
 
@@ -135,6 +136,8 @@ def _run(
         is_custom = callable(item) or set(str(item)) & {":", "."}
         rewards.append(f"--custom-rm-path={as_source(item, index)}" if is_custom else f"--rm-type={item}")
     for name, value in options.items():
+        if name == "max_length" and value is None and "model_name_or_path" in options:
+            value = "None"  # To TRL that is no limit, and not the default.
         if name in DATA_OPTIONS:
             value = as_specs(name, value)
         if name in CODE_OPTIONS:

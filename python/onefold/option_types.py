@@ -40,6 +40,7 @@ class Sft(TypedDict, total=False):
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
     apply_chat_template: bool | None
+    plain_text_prompts: bool | None
     eos_token: str | None
     model_name: str | Sequence[str] | None
     model_author: str | Sequence[str] | None
@@ -134,6 +135,7 @@ class Dpo(TypedDict, total=False):
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
     apply_chat_template: bool | None
+    plain_text_prompts: bool | None
     eos_token: str | None
     model_name: str | Sequence[str] | None
     model_author: str | Sequence[str] | None
@@ -232,6 +234,7 @@ class Rm(TypedDict, total=False):
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
     apply_chat_template: bool | None
+    plain_text_prompts: bool | None
     eos_token: str | None
     model_name: str | Sequence[str] | None
     model_author: str | Sequence[str] | None
@@ -381,6 +384,7 @@ class Distill(TypedDict, total=False):
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
     apply_chat_template: bool | None
+    plain_text_prompts: bool | None
     eos_token: str | None
     model_name: str | Sequence[str] | None
     model_author: str | Sequence[str] | None
@@ -560,6 +564,7 @@ class Grpo(TypedDict, total=False):
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
     apply_chat_template: bool | None
+    plain_text_prompts: bool | None
     eos_token: str | None
     model_name: str | Sequence[str] | None
     model_author: str | Sequence[str] | None
@@ -680,6 +685,7 @@ class Generate(TypedDict, total=False):
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
     apply_chat_template: bool | None
+    plain_text_prompts: bool | None
     eos_token: str | None
     model_name: str | Sequence[str] | None
     model_author: str | Sequence[str] | None
@@ -833,6 +839,7 @@ class Score(TypedDict, total=False):
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
     apply_chat_template: bool | None
+    plain_text_prompts: bool | None
     eos_token: str | None
     model_name: str | Sequence[str] | None
     model_author: str | Sequence[str] | None
@@ -890,6 +897,7 @@ class Inspect(TypedDict, total=False):
     apply_chat_template_kwargs: dict[str, Any] | str | None
     enable_thinking: bool | None
     apply_chat_template: bool | None
+    plain_text_prompts: bool | None
     eos_token: str | None
     model_name: str | Sequence[str] | None
     model_author: str | Sequence[str] | None

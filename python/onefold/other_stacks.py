@@ -62,7 +62,7 @@ def install() -> None:
         _add("verl.tools.schemas", ToolResponse=SimpleNamespace)
     if importlib.util.find_spec("swift") is None:
         rewards = {"ORM": ORM, "AsyncORM": ORM, "orms": REWARDS, "rm_plugins": {}}
-        for name, members in {
+        modules: dict[str, dict[str, Any]] = {
             "swift.rewards": rewards,
             "swift.rewards.rm_plugin": {},
             "swift.plugin": rewards | {"Env": Env, "envs": GYMS},
@@ -72,12 +72,13 @@ def install() -> None:
             "swift.infer_engine.protocol": {"RolloutInferRequest": SimpleNamespace},
             "swift.template": {"Messages": list},
             "swift.utils": {"get_logger": logging.getLogger},
-        }.items():
+        }
+        for name, members in modules.items():
             _add(name, __getattr__=_absent, **members)
 
 
 def _absent(name: str) -> type:
-    """A plugin file often holds other things beside the one that is used. They may be defined, but not run."""
+    """A plugin file often holds more than what is used. That may be defined, but not run."""
     if name.startswith("_"):
         raise AttributeError(name)
 

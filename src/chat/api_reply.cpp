@@ -13,6 +13,13 @@ Json error_message(int64_t number, const std::string& text, const Json& code) {
   return {{"request", number}, {"status", 400}, {"body", {{"error", error}}}};
 }
 
+// Null while the answer goes on.
+Json name_of(std::optional<FinishReason> reason, bool has_calls) {
+  if (!reason) return nullptr;
+  if (reason == FinishReason::kLength) return "length";
+  return has_calls ? "tool_calls" : "stop";
+}
+
 }  // namespace
 
 Json refusal_of(int64_t number, const std::function<void()>& accept) {
@@ -118,10 +125,7 @@ Json ApiReply::take_news(int64_t index) {
   if (request_.with_token_ids)
     news["token_ids"] =
         TokenIds(choice.tokens.begin() + static_cast<int64_t>(choice.sent_tokens), choice.tokens.end());
-  news["finish_reason"] = nullptr;
-  if (choice.finish_reason == FinishReason::kLength) news["finish_reason"] = "length";
-  if (choice.finish_reason && choice.finish_reason != FinishReason::kLength)
-    news["finish_reason"] = now.calls.empty() ? "stop" : "tool_calls";
+  news["finish_reason"] = name_of(choice.finish_reason, /*has_calls=*/!now.calls.empty());
   choice.sent_tokens = choice.tokens.size();
   choice.has_ended = choice.finish_reason.has_value();
   return news;

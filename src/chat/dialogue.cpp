@@ -58,8 +58,7 @@ void Dialogue::check_has_tools() const {
   if (syntax_ != CallSyntax::kNone) return;
   refuse(
       "the model's chat template has no tool calls in Hermes', Qwen3.5's, GLM's or Llama 3's syntax; use a "
-      "model "
-      "that has, or put such a chat_template.jinja into the model's folder");
+      "model that has, or put such a chat_template.jinja into the model's folder");
 }
 
 std::string Dialogue::render(Json messages, Json variables, int64_t images) const {

@@ -20,8 +20,7 @@ std::optional<double> number_in(const std::string& text) {
 bool is_of_verl(const std::string& name) {
   return Flag{name}.is_one_of(
       "actor-rollout-ref. algorithm. critic. custom-reward-function. data. global-profiler. ray-kwargs. "
-      "reward. "
-      "reward-model. trainer.");
+      "reward. reward-model. trainer.");
 }
 
 // Hydra's lists are [a,b], and its texts may be quoted.

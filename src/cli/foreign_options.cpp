@@ -44,7 +44,7 @@ std::vector<Flag> ForeignOptions::derive(const Json& values) {
 
 std::pair<std::string, StackDefaults> ForeignOptions::recognise(const Json& values) {
   job_.values = values;
-  const std::string named = member_or<std::string>(values, "defaults_of", "auto");
+  const auto named = member_or<std::string>(values, "defaults_of", "auto");
   for (const Stack* stack : stacks()) {
     if (stack->defaults == nullptr) continue;
     if (named == "auto" ? !stack->recognises(job_) : lowercased(split_words(stack->name)[0]) != named)
@@ -64,8 +64,7 @@ std::optional<int64_t> ForeignOptions::batch_size(int64_t replicas) const {
   constexpr int64_t kUsualBatch = 16;
   const auto per_device = count_of("per-device-train-batch-size");
   const auto passes = count_of("gradient-accumulation-steps");
-  if (!passes && (job_.has_any("global-batch-size") || (!per_device && !defaults_.device_batch)))
-    return std::nullopt;
+  if (!passes && (job_.has_own_batch() || (!per_device && !defaults_.device_batch))) return std::nullopt;
   const int64_t pass =
       replicas *
       per_device.value_or(count_of("micro-batch-size").value_or(defaults_.device_batch.value_or(1)));
@@ -74,15 +73,16 @@ std::optional<int64_t> ForeignOptions::batch_size(int64_t replicas) const {
 
 std::optional<ForeignOptions::RoundSize> ForeignOptions::round_size(int64_t replicas,
                                                                     int64_t answers_per_prompt) const {
-  const bool has_theirs = job_.has_any(
-      "per-device-train-batch-size gradient-accumulation-steps generation-batch-size steps-per-generation");
-  if (job_.has_any("rollout-batch-size global-batch-size")) {
-    if (!has_theirs) return std::nullopt;
+  const bool accumulates =
+      job_.has_any("gradient-accumulation-steps generation-batch-size steps-per-generation");
+  if (job_.has_own_batch()) {
+    if (!accumulates) return std::nullopt;
     refuse(
         "--rollout-batch-size and --global-batch-size, and a batch per device with its accumulation, are "
         "alternatives; give the batch in one way");
   }
-  if (!has_theirs && !defaults_.device_batch) return std::nullopt;
+  if (!accumulates && !job_.has_any("per-device-train-batch-size") && !defaults_.device_batch)
+    return std::nullopt;
   const int64_t pass =
       replicas * count_of("per-device-train-batch-size").value_or(defaults_.device_batch.value_or(1));
   const int64_t passes = count_of("gradient-accumulation-steps").value_or(1);
@@ -94,8 +94,7 @@ std::optional<ForeignOptions::RoundSize> ForeignOptions::round_size(int64_t repl
   if (size.per_round % answers_per_prompt != 0 || size.per_round % size.per_step != 0) {
     refuse(
         "with {}, a generation has {} samples, which are not whole groups of {} and whole steps of {}; "
-        "change "
-        "--nproc-per-node, --per_device_train_batch_size or --gradient_accumulation_steps",
+        "change --nproc-per-node, --per_device_train_batch_size or --gradient_accumulation_steps",
         counted(replicas, "data-parallel rank"), size.per_round, answers_per_prompt, size.per_step);
   }
   return size;

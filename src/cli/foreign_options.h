@@ -20,6 +20,7 @@ class ForeignOptions {
   std::vector<std::string> names() const;
   bool knows(const Flag& flag) const;
 
+  void follow_saved_config() { job_.is_on_saved_config = true; }
   // Our own flags for those of one config file or command line. Adds to `problems` what it refuses.
   std::vector<Flag> translate(const std::vector<Flag>& flags, std::vector<std::string>& problems);
   // Once all are translated, and our options have these values: those that depend on others.

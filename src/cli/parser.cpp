@@ -68,7 +68,8 @@ Flag Parser::without_negation(Flag flag) {
     return flag;
   const Flag negated{flag.name.substr(3), {"false"}};
   const Option* option = lookup(negated.name);
-  return (option != nullptr ? option->is_switch() : line_.foreign.knows(negated)) ? negated : flag;
+  const bool is_switch = option != nullptr ? option->is_switch() : line_.foreign.knows(negated);
+  return is_switch ? negated : flag;
 }
 
 // Repeated, a list grows, and any other option keeps its last value.
@@ -95,12 +96,9 @@ void Parser::set(const std::vector<Flag>& flags, std::vector<std::string>& probl
   }
 }
 
-void Parser::apply(std::vector<Flag> flags, const std::string& origin) {
+void Parser::apply(std::vector<Flag> flags, const std::string& origin, bool is_saved) {
   std::vector<std::string> problems;
-  if (accepts_foreign_) {
-    for (Flag& flag : flags) flag = without_negation(std::move(flag));
-    flags = line_.foreign.translate(flags, problems);
-  }
+  if (accepts_foreign_ && !is_saved) flags = line_.foreign.translate(flags, problems);
   set(flags, problems);
   for (const std::string& problem : problems) {
     if (std::ranges::count(problems_, origin + problem) == 0) problems_.push_back(origin + problem);
@@ -124,6 +122,7 @@ void Parser::apply_config(const fs::path& path, Files& files, std::string_view l
   const bool is_saved = config.contains(kConfigVersionKey);
   if (is_saved) {
     is_from_saved_config_ = true;
+    line_.foreign.follow_saved_config();
     // Runs have saved this option, which is gone.
     config.erase("experimental_kernels");
     if (has("rules-version")) config["rules_version"] = rules_version_of(config);
@@ -131,13 +130,14 @@ void Parser::apply_config(const fs::path& path, Files& files, std::string_view l
   config.erase(kConfigVersionKey);
   std::vector<Flag> flags = flags_of(config);
   for (Flag& flag : flags) {
-    if (flag.values.empty() && accepts_foreign_ && line_.foreign.knows(flag)) flag.values = {"None"};
+    if (flag.values.empty() && accepts_foreign_ && !is_saved && line_.foreign.knows(flag))
+      flag.values = {"None"};
   }
   // An empty value leaves one of our options as it is.
   std::erase_if(flags, [&](const Flag& flag) {
     return (flag.values.empty() && has(flag.name)) || flag.is_one_of(left_out);
   });
-  apply(std::move(flags), path.string() + ": ");
+  apply(std::move(flags), path.string() + ": ", is_saved);
 }
 
 // So that a run goes on with no other option.
@@ -155,6 +155,9 @@ void Parser::apply_config_of_resumed(const std::vector<Flag>& flags, Files& file
   if (std::error_code ignored; !fs::exists(folder / "config.yaml", ignored))
     refuse("--resume: {} holds no run; check --output-dir, or give all the job's options", folder.string());
   apply_config(folder / "config.yaml", files, /*left_out=*/"exit-interval output-dir");
+  if (!problems_.empty())
+    refuse("--resume: {} holds a run of another command than {}; use that one", folder.string(),
+           line_.command);
 }
 
 Json Parser::resumed_config(Files& files) {
@@ -207,11 +210,17 @@ CommandLine Parser::parse(const Arguments& arguments, Files& files) {
     throw HelpRequested(help_text(options_, line_.command, example_), std::move(described));
   }
 
+  // What the command line names is not read from a config, so that it can also turn that off.
+  std::string overridden;
+  for (Flag& flag : flags) {
+    if (accepts_foreign_) flag = without_negation(std::move(flag));
+    overridden += flag.name + (flag.name == "overwrite" && flag.is_on() ? " resume " : " ");
+  }
   apply_config_of_resumed(flags, files);
   for (const auto& [name, values] : flags) {
     if (name != "config") continue;
     if (values.size() != 1) refuse("--config takes one YAML file");
-    apply_config(values.front(), files);
+    apply_config(values.front(), files, overridden);
   }
   std::erase_if(flags, [](const Flag& flag) { return flag.name == "config"; });
   // A saved config's rules are for its own data.
@@ -220,7 +229,7 @@ CommandLine Parser::parse(const Arguments& arguments, Files& files) {
     find("rules-version").set({std::to_string(kRulesVersion)});
     line_.given.erase("rules-version");
   }
-  apply(std::move(flags), /*origin=*/"");
+  apply(std::move(flags), /*origin=*/"", /*is_saved=*/false);
   refuse_any_problems();
   line_.foreign.note_ignored();
   if (accepts_foreign_) apply_stack_rules(files);

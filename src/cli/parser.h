@@ -57,9 +57,9 @@ class Parser {
   Arguments without_operands(const Arguments& arguments);
   void set(const std::vector<Flag>& flags, std::vector<std::string>& problems);
   // `origin` goes before each of their problems, which are gathered so that one attempt shows them all.
-  void apply(std::vector<Flag> flags, const std::string& origin);
+  void apply(std::vector<Flag> flags, const std::string& origin, bool is_saved);
   void refuse_any_problems() const;
-  void apply_config(const fs::path& path, Files& files, std::string_view left_out = "");
+  void apply_config(const fs::path& path, Files& files, std::string_view left_out);
   void apply_config_of_resumed(const std::vector<Flag>& flags, Files& files);
   // The saved config of the run that is resumed, or null.
   Json resumed_config(Files& files);

@@ -10,11 +10,15 @@ namespace onefold {
 struct Entry {
   enum class Rule : uint8_t { kRenamed, kMeans, kIgnored, kOnly, kShape, kCombined };
 
-  constexpr Entry in(std::string_view only_these) const { return with(&Entry::commands, only_these); }
+  constexpr Entry in(std::string_view only_these) const {
+    return {rule, names, detail, remedy, only_these, values, needs_positive};
+  }
   // As "theirs=ours theirs=ours". A value that becomes nothing is dropped.
-  constexpr Entry with_values(std::string_view pairs) const { return with(&Entry::values, pairs); }
+  constexpr Entry with_values(std::string_view pairs) const {
+    return {rule, names, detail, remedy, commands, pairs, needs_positive};
+  }
   // 0 and -1 turn it off.
-  constexpr Entry if_positive() const { return with(&Entry::needs_positive, true); }
+  constexpr Entry if_positive() const { return {rule, names, detail, remedy, commands, values, true}; }
 
   Rule rule;
   std::string_view names;
@@ -23,14 +27,6 @@ struct Entry {
   std::string_view commands;  // all if empty
   std::string_view values;
   bool needs_positive = false;
-
- private:
-  template <typename T>
-  constexpr Entry with(T Entry::* field, T value) const {
-    Entry entry = *this;
-    entry.*field = value;
-    return entry;
-  }
 };
 
 constexpr Entry renamed(std::string_view names, std::string_view ours) {
@@ -56,10 +52,11 @@ constexpr Entry combined(std::string_view names) { return {Entry::Rule::kCombine
 constexpr std::string_view kSampling = "grpo distill";
 constexpr std::string_view kOffline = "sft dpo rm";
 
-// All that a job was given, by config files and flags.
+// All that a job was given, by flags and by config files other than a run's saved one.
 struct PastedJob {
   bool is_of(std::string_view commands) const { return Flag{command}.is_one_of(commands); }
   bool has_any(std::string_view names) const;
+  bool has_own_batch() const { return is_on_saved_config || has_any("global-batch-size rollout-batch-size"); }
   // Null if it was not given, or as None.
   const Flag* find(std::string_view name) const;
   bool is_on(std::string_view name, bool otherwise = false) const;
@@ -70,6 +67,7 @@ struct PastedJob {
   std::string command;
   std::vector<Flag> typed;  // before translation
   Json values;              // of our options, after it
+  bool is_on_saved_config = false;
 };
 
 // What a job means by the options that it leaves out, where its own stack and Onefold differ.

@@ -65,8 +65,10 @@ void Translation::add(const Flag& flag) {
   if (is_none(flag) || (entry->needs_positive && flag.number().value_or(1) <= 0)) return;
   typed_.push_back(flag);
   if (entry->rule == Rule::kRenamed) {
-    const Flag own{std::string(entry->detail), with_our_values(flag.values, entry->values)};
-    if (!own.values.empty() || flag.values.empty()) flags.push_back(own);
+    const bool is_bare = flag.values.empty() && !entry->values.empty();
+    const Flag own{std::string(entry->detail),
+                   with_our_values(is_bare ? std::vector{flag.value()} : flag.values, entry->values)};
+    if (!own.values.empty() || entry->values.empty()) flags.push_back(own);
   } else if (entry->rule == Rule::kMeans) {
     if (flag.is_on()) imply(split_words(entry->detail)[0], split_words(entry->detail)[1]);
   } else if (entry->rule != Rule::kCombined) {

@@ -139,8 +139,8 @@ class GrpoRank {
     RlConfig config =
         options_.loop_config(source_.spec(), stop_tokens(), std::ssize(prompts_), request_.workload.layout);
     config.collection.rollout.sampling.token_texts = token_texts_;
-    config.collection.has_rewards = job().any(!rewards_.empty());
-    config.round.needs_rewards = config.collection.has_rewards && !options_.loss.distills;
+    config.collection.rewards = job().from_leader([&] { return rewards_.names(); });
+    config.round.needs_rewards = !config.collection.rewards.empty() && !options_.loss.distills;
     return config;
   }
 
@@ -266,9 +266,7 @@ class GrpoRank {
 
 void train_on_samples(GrpoOptions options, const CommandLine& line, Host& host) {
   RunFolder folder(options.training.output, host);
-  if (options.reward.is_empty() && !options.rollout.episodes.makes_prompts() && !options.loss.has_teacher())
-    refuse(
-        "GRPO needs a reward; pass --rm-type, --custom-rm-path or --reward-model, or else a --teacher-model");
+  options.check_has_a_signal();
   const Ranks ranks = options.async.count_ranks(options.training.device, host.cluster);
   options.take_foreign_batch(line, ranks);
   options.check();

@@ -179,13 +179,14 @@ std::string plan_text(const JobPlan& job) {
   }
   const int64_t offloaded = plan.offloaded_bytes(job.request.ranks_per_host);
   const int64_t hosts = ceil_div(job.request.ranks(), job.request.ranks_per_host);
-  text += offloaded == 0 ? "host     no optimizer state\n"
-                         : formatted("host     {} of optimizer state, on {}\n", in_both_units(offloaded),
+  text += formatted("disk     {} per checkpoint; {} at most\n", in_both_units(job.checkpoint_bytes()),
+                    byte_size(job.disk_bytes()));
+  text += offloaded == 0 ? "host     no optimizer state"
+                         : formatted("host     {} of optimizer state, on {}", in_both_units(offloaded),
                                      hosts > 1 ? formatted("the fullest of {} hosts", hosts) : "1 host");
   if (const int64_t frozen = plan.offloaded_frozen_bytes(job.request.ranks_per_host); frozen > 0)
-    text += formatted("host     {} of frozen models, between their uses\n", in_both_units(frozen));
-  return text + formatted("disk     {} per checkpoint; {} at most", in_both_units(job.checkpoint_bytes()),
-                          byte_size(job.disk_bytes()));
+    text += formatted("\nhost     {} of frozen models, between their uses", in_both_units(frozen));
+  return text;
 }
 
 Json time_json(const TimeEstimate& time, const std::optional<FasterPlan>& faster) {
@@ -221,11 +222,9 @@ std::string time_text(const JobPlan& job, const RoundShape& round, const TimeEst
   return text;
 }
 
-// `before` is how a step's samples come about.
-void add_batch(const std::string& before, int64_t per_step, const char* unit, const Layout& layout,
-               Findings& findings) {
+void add_batch(int64_t per_step, const char* unit, const Layout& layout, Findings& findings) {
   findings.add_line(
-      "batch", formatted("{}{} per step: up to {} for each of {}", before, counted(per_step, unit),
+      "batch", formatted("{} per step: up to {} for each of {}", counted(per_step, unit),
                          ceil_div(per_step, layout.data()), counted(layout.data(), "data-parallel rank")));
   findings.json["batch"].update({{"per_step", per_step}, {"data_parallel_ranks", layout.data()}});
   if (per_step >= layout.data()) return;
@@ -247,6 +246,7 @@ void show_plan(const JobRequest& request, const Ranks& ranks, const DataFacts& d
   const JobPlan plan = plan_job(request, device, data);
   const TimeEstimate time = estimate_time(plan, round);
   const std::optional<FasterPlan> faster = faster_plan(plan, data, round, keeps_batch);
+  const std::string of_inputs = std::exchange(findings.text, "");
   check_host_memory(plan,
                     options.host_memory.empty()
                         ? std::nullopt
@@ -254,7 +254,7 @@ void show_plan(const JobRequest& request, const Ranks& ranks, const DataFacts& d
                     findings);
   check_groups(plan, findings);
   findings.unchecked.emplace_back("the weights, and the devices, which onefold doctor tries");
-  const std::string checked = std::exchange(findings.text, "");
+  const std::string checked = std::exchange(findings.text, "") + of_inputs;
   add_commands(line, arguments, kOwnOptions, ranks, findings);
   Json result = plan_json(plan);
   result.update(findings.json);
@@ -293,6 +293,7 @@ void plan_steps(const std::string& command, const Arguments& arguments, Host& ho
   ModelSource source(job.training.model, host.files, /*with_weights=*/false);
   const Ranks ranks = Ranks::count(job.training.device, host.cluster);
   Findings findings;
+  check_output(job.training.output, host, findings);
   const SampledRows sampled = check_rows(job, source, host.files, findings);
   const int64_t largest_image =
       assume_images(source, job.data.max_length.value_or(kDefaultMaxLength), sampled.largest_image);
@@ -312,7 +313,7 @@ void plan_steps(const std::string& command, const Arguments& arguments, Host& ho
     if (options.job.loss().needs_reference()) step.frozen_passes = 1 / std::max(1.0, job.epochs);
   }
   const char* const unit = job.data.packing ? "pack" : "row";
-  add_batch("", data.samples_per_step, job.has_pairs ? "pair" : unit, request.workload.layout, findings);
+  add_batch(data.samples_per_step, job.has_pairs ? "pair" : unit, request.workload.layout, findings);
   show_plan(request, ranks, data, step, keeps_batch, options, line, arguments, findings, host.console);
 }
 
@@ -335,6 +336,7 @@ void plan_rounds(const std::string& command, const Arguments& arguments, Host& h
   RlSources sources = job.open_models(host.files, /*with_weights=*/false);
   const ModelSource& source = sources.policy;
   Findings findings;
+  check_output(job.training.output, host, findings);
   const SampledRows sampled = check_prompts(job, line, source, host.files, findings);
   const int64_t prompt =
       std::min(job.rollout.max_prompt_length.value_or(std::max(kAssumedPromptTokens, sampled.longest_prompt)),
@@ -359,10 +361,12 @@ void plan_rounds(const std::string& command, const Arguments& arguments, Host& h
   findings.json["batch"] = {{"prompts", job.rollout.batch_size},
                             {"answers", job.rollout.answers},
                             {"steps_per_round", job.steps_per_round()}};
-  add_batch(formatted("{} x {} = {} per round, trained {} in {}; ", counted(job.rollout.batch_size, "prompt"),
-                      counted(job.rollout.answers, "answer"), counted(job.samples_per_round(), "sample"),
-                      counted(job.epochs_per_round, "time"), counted(job.steps_per_round(), "step")),
-            job.samples_per_step(), "sample", request.workload.layout, findings);
+  findings.add_line(
+      "batch",
+      formatted("{} x {} = {} per round, trained {} in {}", counted(job.rollout.batch_size, "prompt"),
+                counted(job.rollout.answers, "answer"), counted(job.samples_per_round(), "sample"),
+                counted(job.epochs_per_round, "time"), counted(job.steps_per_round(), "step")));
+  add_batch(job.samples_per_step(), "sample", request.workload.layout, findings);
   const auto keeps_batch = [&job, &line = line](const Layout& layout) {
     try {
       const auto theirs = line.foreign.round_size(layout.data(), job.rollout.answers);

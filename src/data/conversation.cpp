@@ -69,9 +69,11 @@ Conversation::Conversation(Fields& row) {
 
 void Conversation::add(const Json& value, const std::string& key, const std::string& role) {
   if (!value.is_array() || (!value.empty() && is_list_of_parts(value))) {
+    is_of_texts |= size() == 0 && key == "prompt";
     add_text(role, text_of(value, '"' + key + '"'));
     return;
   }
+  is_of_texts = false;
   if (value.empty()) reject_row(R"("{}" is empty)", key);
   for (size_t i = 0; i < value.size(); ++i) {
     const std::string where = formatted("{}[{}]", key, i);

@@ -32,6 +32,7 @@ struct Conversation {
   Json messages = Json::array();
   std::vector<bool> trained;  // a flag per message
   Json template_variables = Json::object();
+  bool is_of_texts = false;  // its row had a "prompt", and that and any answer were not messages
   std::vector<ImageSource> image_parts;
   Images images;  // for its first tags; any other tag is text
 };

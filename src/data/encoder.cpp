@@ -40,8 +40,7 @@ void check_calls_are_printed(const Json& message, std::string_view printed) {
 [[noreturn]] void needs_chat_template() {
   refuse(
       "without a chat template a row can hold only a prompt and its answer, as text; use a model that has a "
-      "template, "
-      "and leave --apply-chat-template on");
+      "template, and leave --apply-chat-template on");
 }
 
 }  // namespace
@@ -136,7 +135,7 @@ Example Encoder::with_end_token(Example example) const {
 }
 
 Example Encoder::conversation(Conversation conversation) const {
-  if (!chat_) return plain_exchange(conversation);
+  if (!chat_ || is_plain(conversation)) return plain_exchange(conversation);
   conversation.add_default_system(config_.system);
   const RenderedChat chat = chat_->render(conversation, config_.trains_as_prompted);
 
@@ -208,6 +207,12 @@ void Encoder::check_no_image_is_missing(const TokenIds& tokens) const {
   }
 }
 
+// Anything that only a template can print brings it back.
+bool Encoder::is_plain(const Conversation& conversation) const {
+  return config_.leaves_texts_plain && conversation.is_of_texts && config_.system.empty() &&
+         conversation.images.empty() && !conversation.template_variables.contains("tools");
+}
+
 Example Encoder::plain_exchange(const Conversation& conversation) const {
   if (conversation.size() != 2 || !conversation.trained[1] || !conversation.images.empty())
     needs_chat_template();
@@ -221,7 +226,7 @@ Example Encoder::exchange(const std::string& prompt, const std::string& answer) 
 }
 
 Example Encoder::transcript(Conversation conversation) const {
-  if (!chat_) {
+  if (!chat_ || is_plain(conversation)) {
     conversation.trained.back() = true;
     return plain_exchange(conversation);
   }
@@ -241,7 +246,7 @@ Example Encoder::text(const std::string& text) const {
 }
 
 TokenIds Encoder::prompt(Conversation conversation) const {
-  if (!chat_) {
+  if (!chat_ || is_plain(conversation)) {
     if (conversation.size() != 1 || !conversation.images.empty()) needs_chat_template();
     return encode_plain(conversation.messages[0]["content"]).ids;
   }
@@ -283,7 +288,8 @@ Json Encoder::identity() const {
       rules.allows_urls, rules.obstacle.empty() ? fs::current_path().string() : rules.obstacle};
   return {config_.vocabulary,           config_.end_tokens, config_.apply_chat_template,
           config_.template_variables,   config_.system,     tokenizer_ ? tokenizer_->fingerprint() : "",
-          or_null(config_.most_tokens), of_images,          config_.trains_as_prompted};
+          or_null(config_.most_tokens), of_images,          config_.trains_as_prompted,
+          config_.leaves_texts_plain};
 }
 
 std::optional<TokenId> Encoder::usual_end_token() const {

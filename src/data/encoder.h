@@ -47,6 +47,7 @@ struct EncoderConfig {
   bool checks_tool_calls = true;
   ImageReader images{{.obstacle = "the model reads only text"}, {}};
   bool trains_as_prompted = true;
+  bool leaves_texts_plain = false;
   std::string end_token;  // the user's
 };
 
@@ -91,6 +92,7 @@ class Encoder {
 
  private:
   Encoding within_vocabulary(Encoding encoding) const;
+  bool is_plain(const Conversation& conversation) const;
   void check_no_image_is_missing(const TokenIds& tokens) const;
   Example plain_exchange(const Conversation& conversation) const;
   Example with_end_token(Example example) const;

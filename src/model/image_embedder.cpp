@@ -33,7 +33,8 @@ std::map<uint64_t, Tensor> ImageEmbedder::features_of(const Batch& batch, const 
   for (const Batch::ImageRows& rows : batch.images) {
     const Image& image = *rows.image;
     if (!is_own(image) || features.contains(image.key().bits())) continue;
-    if ((features[image.key().bits()] = cache != nullptr ? cache->find(image) : Tensor()).defined()) continue;
+    const Tensor& cached = features[image.key().bits()] = cache != nullptr ? cache->find(image) : Tensor();
+    if (cached.defined()) continue;
     tokens += image.tokens();
     if (groups.empty() || (tokens > most_tokens && !has_gradient)) {
       groups.emplace_back();

@@ -13,6 +13,7 @@ constexpr size_t kRoundsJudged = 3;
 constexpr int64_t kStepsToWait = 5;
 constexpr int64_t kUnhealthyStepsJudged = 3;
 constexpr double kMost = 0.5;
+constexpr double kRounding = 1e-9;
 // Entropy has collapsed when it is below both: in nats, and as a share of the highest so far.
 constexpr double kLowEntropy = 0.1;
 constexpr double kLowShareOfEntropy = 0.2;
@@ -72,13 +73,17 @@ void Concerns::add_to_rounds(const Json& metrics) {
   RoundFigures& round = rounds_.back();
   round.metrics.update(metrics);
   highest_entropy_ = std::max(highest_entropy_, number_of(metrics, "train/entropy"));
+  if (metrics.contains("rollout/reward_changed")) histories_.clear();
   for (const auto& [name, deviation] : metrics.items()) {
     constexpr std::string_view kPrefix = "rollout/reward_std/";
     if (!name.starts_with(kPrefix)) continue;
     const std::string reward = name.substr(kPrefix.size());
     const double mean = number_of(metrics, "rollout/reward/" + reward);
-    std::optional<double>& constant = constants_.try_emplace(reward, mean).first->second;
-    if (deviation != 0 || std::abs(constant.value_or(mean) - mean) > 1e-9) constant.reset();
+    const auto number = static_cast<int64_t>(number_of(metrics, "rollout/round"));
+    RewardHistory& history = histories_.try_emplace(reward, RewardHistory{mean, mean}).first->second;
+    if (deviation != 0 || std::abs(history.latest - mean) > kRounding) history.last_varied = number;
+    history.latest = mean;
+    history.lowest = std::min(history.lowest, mean);
   }
   // In the first round the trainer has nothing to do but wait.
   if (metrics["rollout/round"] == 1) return;
@@ -100,8 +105,8 @@ void Concerns::judge_answers() {
   set("Rewards are all equal", !has_teacher && mean_of("rollout/zero_std_ratio") == 1, [&] {
     return formatted(
         "for {} every group's rewards were equal, so there is no gradient and nothing is learnt (mean reward "
-        "{:.2f}); look at "
-        "rollouts/ to see whether the prompts are too easy or too hard, or the reward misreads the answers",
+        "{:.2f}); look at rollouts/ to see whether the prompts are too easy or too hard, or the reward "
+        "misreads the answers",
         counted(std::ssize(rounds_), "round"), mean_of("rollout/raw_reward"));
   });
   const double cut_off = mean_of("rollout/truncated_ratio");
@@ -126,16 +131,33 @@ void Concerns::judge_answers() {
 }
 
 void Concerns::judge_each_reward() {
-  for (const auto& [name, constant] : constants_) {
-    // An extra key may well be a fixed setting.
-    const bool is_stuck = constant && (name.find('/') == kNowhere || constant == 0);
-    const double value = constant.value_or(0);
-    set(formatted("The reward {} never varies", name), is_stuck, [&, &name = name] {
+  const Json& metrics = rounds_.back().metrics;
+  for (const auto& [name, history] : histories_) {
+    const bool is_extra = name.find('/') != kNowhere;
+    // One that has become constant at its best has merely been learnt. An extra key may be a fixed setting.
+    const bool has_died =
+        history.last_varied <= static_cast<int64_t>(number_of(rounds_.front().metrics, "rollout/round")) &&
+        mean_of("rollout/reward_std/" + name) == 0 && history.latest <= history.lowest + kRounding;
+    const bool is_stuck = (history.last_varied == 0 || has_died) && (!is_extra || history.latest <= 0);
+    set(formatted("The reward {} never varies", name), is_stuck, [&, &name = name, &history = history] {
       return formatted(
-          "the reward {} has been {:.4g} for every answer so far, so it teaches nothing; check it and the "
-          "label's "
-          "column (--label-key), as with onefold grade on rollouts/",
-          name, value);
+          "the reward {} has been {:.4g} for every answer {}; {}check it and the labels' column "
+          "(--label-key)",
+          name, history.latest, history.last_varied == 0 ? "so far" : "of the last rounds",
+          is_extra ? "if that key should vary, " : "it teaches nothing, so ");
+    });
+  }
+  for (const auto& [metric, share] : metrics.items()) {
+    constexpr std::string_view kPrefix = "rollout/reward_scored_ratio/";
+    if (!metric.starts_with(kPrefix)) continue;
+    const std::string name = metric.substr(kPrefix.size());
+    // An agent need not give one.
+    if (name == "agent") continue;
+    set(formatted("The reward {} scores nothing", name), !histories_.contains(name), [&] {
+      return formatted(
+          "the reward {} has returned None or failed for every answer so far; check the columns that it "
+          "reads",
+          name);
     });
   }
 }
@@ -158,30 +180,31 @@ void Concerns::judge_gradients(const Json& metrics, bool is_last) {
   });
 }
 
-// The fall and the rise each count once it is about a standard error.
+// A fall counts from one standard error below the start, or two below the best, which had luck on its side.
 void Concerns::judge_evaluation(const Json& metrics) {
-  constexpr double kErrorOfJitter = 0.7;
   if (rounds_.empty()) return;
   const double reward = mean_of("rollout/raw_reward");
+  // About a standard error of the difference between two such means.
+  const double noise = 0.7 * reward_jitter_.value();
   std::optional<std::string> finding;
   bool is_evaluated = false;
   for (const auto& [name, value] : metrics.items()) {
-    if (!name.starts_with("eval/") || !metrics.contains(name + "/ci_low")) continue;
-    is_evaluated = true;
-    const Peak now{number_of(metrics, name), static_cast<int64_t>(number_of(metrics, "step")), reward};
-    Peak& peak = peaks_.try_emplace(name, now).first->second;
-    if (now.score > peak.score) peak = now;
-    const double error = (number_of(metrics, name + "/ci_high") - number_of(metrics, name + "/ci_low")) / 4;
     // An extra key, as in eval/SET/reward/FUNCTION/KEY, may be one that should fall.
-    const bool is_extra = std::ranges::count(name, '/') > 3;
-    if (finding || is_extra || peak.score - now.score <= error ||
-        reward - peak.reward <= kErrorOfJitter * reward_jitter_.value())
+    if (!name.starts_with("eval/") || !metrics.contains(name + "/ci_low") ||
+        std::ranges::count(name, '/') > 3)
       continue;
-    finding = formatted(
-        "since step {} the reward has risen from {:.3g} to {:.3g}, while {} has fallen from {:.3g} to "
-        "{:.3g}; the "
-        "model may be exploiting a reward, so read the lost prompts in report.html",
-        peak.step, peak.reward, reward, name, peak.score, now.score);
+    is_evaluated = true;
+    const Evaluated now{number_of(metrics, name), static_cast<int64_t>(number_of(metrics, "step")), reward};
+    auto& [first, best] = firsts_and_bests_.try_emplace(name, now, now).first->second;
+    if (now.score > best.score) best = now;
+    const double error = (number_of(metrics, name + "/ci_high") - number_of(metrics, name + "/ci_low")) / 4;
+    for (const auto& [then, least_fall] : {std::pair{first, error}, {best, 2 * error}}) {
+      if (finding || then.score - now.score <= least_fall || reward - then.reward <= noise) continue;
+      finding = formatted(
+          "since step {} the reward has risen from {:.3g} to {:.3g}, while {} has fallen from {:.3g} to "
+          "{:.3g}; the model may be exploiting a reward, so read the lost prompts in report.html",
+          then.step, then.reward, reward, name, then.score, now.score);
+    }
   }
   if (is_evaluated)
     set("The reward rises as the evaluation falls", finding.has_value(),
@@ -194,8 +217,7 @@ void Concerns::judge_episodes() {
   set("Episodes fork", forks > 0, [&] {
     return formatted(
         "episodes fork {:.3g} times each, so their pasts are computed again; unless the agent means to "
-        "branch, "
-        "have it send each reply back unchanged, with the same tools",
+        "branch, have it send each reply back unchanged, with the same tools",
         forks);
   });
   const double errors = ratio(mean_of("rollout/tool_errors"), mean_of("rollout/tool_calls"));

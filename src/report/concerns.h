@@ -37,7 +37,14 @@ class Concerns {
     double sampling_seconds = 0;
   };
 
-  struct Peak {
+  // Of its means over a round.
+  struct RewardHistory {
+    double latest;
+    double lowest;
+    int64_t last_varied = 0;  // the round, if any
+  };
+
+  struct Evaluated {
     double score;
     int64_t step;
     double reward;  // in training, at that time
@@ -62,12 +69,12 @@ class Concerns {
   bool ignores_ends_;
   bool has_reward_model_;
   int64_t step_ = 0;
-  std::deque<RoundFigures> rounds_;                         // the last few
-  Json first_;                                              // the first step's metrics
-  std::deque<Json> steps_;                                  // the last few, of a run on pairs
-  std::map<std::string, std::optional<double>> constants_;  // by reward, the one value that it has had
-  std::map<std::string, Peak> peaks_;                       // by metric of an evaluation
-  std::deque<bool> lacked_gradient_;                        // of the last few steps
+  std::deque<RoundFigures> rounds_;                 // the last few
+  Json first_;                                      // the first step's metrics
+  std::deque<Json> steps_;                          // the last few, of a run on pairs
+  std::map<std::string, RewardHistory> histories_;  // by reward or extra key
+  std::map<std::string, std::pair<Evaluated, Evaluated>> firsts_and_bests_;  // by metric of an evaluation
+  std::deque<bool> lacked_gradient_;                                         // of the last few steps
   Mean reward_jitter_;  // how far the reward moves from one round to the next
   double highest_entropy_ = 0;
   std::optional<std::pair<double, int64_t>> lowest_validation_loss_;  // and its step

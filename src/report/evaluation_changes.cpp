@@ -54,7 +54,15 @@ int direction_of(double before, double after) {
   return static_cast<int>(after > before + kRounding) - static_cast<int>(after < before - kRounding);
 }
 
+// Of one reward, over the prompts.
 struct Change {
+  void add(double then, double now) {
+    before.add(then);
+    after.add(now);
+    gained += direction_of(then, now) > 0 ? 1 : 0;
+    lost += direction_of(then, now) < 0 ? 1 : 0;
+  }
+
   Mean before;
   Mean after;
   int64_t gained = 0;
@@ -86,16 +94,12 @@ Json changes_in(const std::map<std::string, Answers>& first, const std::map<std:
     if (!first.contains(prompt)) continue;
     const Answers& before = first.at(prompt);
     for (const auto& [name, now] : after.rewards) {
-      if (!before.rewards.contains(name)) continue;
-      const double then = before.rewards.at(name).value();
-      const int direction = direction_of(then, now.value());
-      Change& change = changes[name];
-      change.before.add(then);
-      change.after.add(now.value());
-      if (direction == 0) continue;
-      ++(direction > 0 ? change.gained : change.lost);
-      if (name == kSum) (direction > 0 ? gained : lost).push_back(both_answers(before, after, direction > 0));
+      if (before.rewards.contains(name)) changes[name].add(before.rewards.at(name).value(), now.value());
     }
+    if (before.best.is_null() || after.best.is_null()) continue;
+    const int direction = direction_of(before.rewards.at(kSum).value(), after.rewards.at(kSum).value());
+    if (direction > 0) gained.push_back(both_answers(before, after, /*is_gained=*/true));
+    if (direction < 0) lost.push_back(both_answers(before, after, /*is_gained=*/false));
   }
   Json result{{"prompts", changes[kSum].after.count()},
               {"gained", largest_changes(std::move(gained))},

@@ -46,6 +46,9 @@ std::string status_line(const Json& metrics, const std::string& headline) {
     if (name == headline || !member(metrics, name).is_number()) continue;
     const double figure = number_of(metrics, name);
     line += figure < 100 ? formatted(", {} {:.3g}", label, figure) : formatted(", {} {:.0f}", label, figure);
+    if (const double cut_off = number_of(metrics, "rollout/truncated_ratio");
+        cut_off > 0 && label == std::string_view("length"))
+      line += formatted(" ({:.0f}% cut off)", std::ceil(100 * cut_off));
   }
   return line + formatted(", {:.0f} tokens/s", number_of(metrics, "perf/tokens_per_s"));
 }

@@ -147,13 +147,18 @@ std::vector<Rewarded> Rewards::score(const Json& samples) const {
 Rewarded Rewards::score_label(const Json& sample) const {
   const Json& given =
       sample["label"].is_array() && !sample["label"].empty() ? sample["label"][0] : sample["label"];
-  const std::string label = given.is_null() ? "" : to_plain_text(given);
+  const std::string label = given.is_null() ? "This is an answer." : to_plain_text(given);
   std::vector<Rewarded> results(1);
   Json samples = Json::array({sample});
   for (const auto& [name, weight, function] : entries_) {
     samples[0]["response"] = function ? label : right_response(name, label);
-    const Verdict verdict =
-        (function ? function->score(samples) : grade_builtin(name, samples, results)).at(0);
+    Verdict verdict = (function ? function->score(samples) : grade_builtin(name, samples, results)).at(0);
+    // It may need a group, whose answers differ.
+    if (function && !verdict.traceback.empty()) {
+      Json group{samples[0], samples[0]};
+      group[1]["response"] = "This is another answer.";
+      verdict = function->score(group).at(0);
+    }
     add_verdict(results[0], name, weight, verdict, samples[0]);
   }
   return results[0];

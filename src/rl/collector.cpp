@@ -104,6 +104,8 @@ Json Collector::metrics_of(const std::vector<AnswerGroup>& groups) const {
       for (const auto* values : {&trajectory.rewards_by_name, &trajectory.reward_extras}) {
         for (const auto& [name, value] : *values) rewards[name].push_back(value);
       }
+      for (const std::string& name : config_.rewards)
+        means["reward_scored_ratio/" + name].add(trajectory.rewards_by_name.contains(name));
       failures += trajectory.raw_reward ? 0 : 1;
       staleness =
           std::max(staleness, round_.number - 1 - trajectory.oldest_version().value_or(round_.number));
@@ -120,7 +122,7 @@ Json Collector::metrics_of(const std::vector<AnswerGroup>& groups) const {
   metrics.update(episode_metrics(groups));
   metrics["rollout/no_answer_ratio"] = round_.tally.unanswered_share();
   metrics["rollout/comparison_timeouts"] = round_.tally.timeouts();
-  if (!config_.has_rewards) {
+  if (config_.rewards.empty()) {
     for (const char* name :
          {"zero_std_ratio", "scored_ratio", "reward_failures", "no_answer_ratio", "comparison_timeouts"})
       metrics.erase(formatted("rollout/{}", name));

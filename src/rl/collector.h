@@ -20,7 +20,7 @@ struct CollectorConfig {
   // How many later rounds may be sampled meanwhile, and the last round that there is.
   int64_t rounds_ahead = 0;
   int64_t last_round = 0;
-  bool has_rewards = true;
+  std::vector<std::string> rewards;  // their names
 };
 
 // Draws prompts, and gathers a round's rewarded groups. Its caller keeps the position in the data, so an

@@ -72,7 +72,14 @@ Json Evaluation::run(Sampler& sampler, int64_t weight_version, const Keep& keep)
     rollout.tally().report_failures();
     for (size_t i = 0; i < prompts.size(); ++i) keep(name, rollout.groups[i], prompts[i]);
     const RewardFigures figures(rollout.groups, rewards_);
-    note("eval/{} at version {}: {}", name, weight_version, figures.text());
+    Mean truncated;
+    for (const AnswerGroup& group : rollout.groups) {
+      for (const Trajectory& answer : group) truncated.add(answer.truncated());
+    }
+    note("eval/{} at version {}{}: {}", name, weight_version,
+         truncated.sum() > 0 ? formatted(", with {:.0f}% cut off", std::ceil(100 * truncated.value())) : "",
+         figures.text());
+    metrics[formatted("eval/{}/truncated_ratio", name)] = truncated.value();
     metrics.update(figures.metrics("eval/" + name));
   }
   return metrics;

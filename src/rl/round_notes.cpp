@@ -64,8 +64,7 @@ void RoundNotes::look_for_better_labels(const std::string& reward, const std::ve
     return;
   warn(
       "the reward {0} finds {1} of {2} answers right by the labels in {3}, and {4} by the column {5}; if "
-      "that has the "
-      "labels, pass --label-key {6}",
+      "that has the labels, pass --label-key {6}",
       reward, right, answers, to_text(in_use), best->second, to_text(best->first), shell_word(best->first));
 }
 

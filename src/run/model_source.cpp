@@ -140,6 +140,7 @@ Encoder ModelSource::make_encoder(const TextOptions& text, std::optional<int64_t
            : ImageRules{.obstacle = "a run begun under this --rules-version reads only text"},
        [&files = files_]() -> ImageCodec& { return files.image_codec(); }}};
   config.trains_as_prompted = text.has_third_rules();
+  config.leaves_texts_plain = text.leaves_texts_plain;
   config.end_token = text.end_token;
   if (text.enable_thinking) config.template_variables["enable_thinking"] = *text.enable_thinking;
   return {pretrained_.has_tokenizer() ? files_.load_tokenizer(pretrained_.folder(), !text.has_first_rules())

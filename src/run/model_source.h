@@ -54,6 +54,7 @@ struct TextOptions {
   int64_t data_seed = kUsualDataSeed;
   int64_t rules_version = kRulesVersion;
   std::string end_token;
+  bool leaves_texts_plain = false;
 };
 
 // The model, and any adapter, that a command was pointed at, on disk or on the hub.

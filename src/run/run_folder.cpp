@@ -9,6 +9,7 @@
 #include "base/progress.h"
 #include "base/stopwatch.h"
 #include "cli/command_line.h"
+#include "data/data_spec.h"
 
 namespace onefold {
 namespace {
@@ -166,27 +167,33 @@ void RunFolder::warn_if_short_of(int64_t disk_bytes) const {
 }
 
 void RunFolder::delete_old_run(const Json& config) const {
-  constexpr std::array kOfARun{"checkpoints", "final",      "merged",   "adapter",     "rollouts",
-                               "evaluations", "logs",       "profile",  "tensorboard", "report.html",
-                               "status.json", kMetricsFile, kConfigFile};
   if (!fs::exists(path_ / kConfigFile) ||
       !host_.files.read_yaml(path_ / kConfigFile).contains(kConfigVersionKey))
     refuse("--overwrite: {} has files of another program; choose another folder", path_.string());
-  const auto resolved = [](const fs::path& path) {
-    std::error_code ignored;
-    return fs::weakly_canonical(path, ignored).string() + "/";
-  };
+  const fs::path folder = fs::canonical(path_);
+  std::vector<fs::path> entries;
+  if (fs::exists(folder / "adapter/adapter_config.json")) entries.push_back(folder / "adapter");
+  // A scheduler may write its own logs there.
+  for (const fs::path& log : fs::directory_iterator(folder / "logs")) {
+    if (log.filename().string().starts_with("rank-")) entries.push_back(log);
+  }
+  for (const char* name : {"checkpoints", "final", "merged", "rollouts", "evaluations", "profile",
+                           "tensorboard", "report.html", "status.json", kMetricsFile, kConfigFile})
+    entries.push_back(folder / name);
+
   for (const auto& [option, values] : config.items()) {
     for (const Json& value : values) {
       if (!value.is_string() || !value.get<std::string>().starts_with('/')) continue;
-      const std::string input = resolved(value.get<std::string>());
-      if (std::ranges::any_of(kOfARun,
-                              [&](const char* name) { return input.starts_with(resolved(path_ / name)); }))
-        refuse("--overwrite would delete --{} {}; choose another --output-dir", replaced(option, "_", "-"),
-               to_plain_text(value));
+      std::error_code ignored;
+      const std::string input = fs::weakly_canonical(DataSpec::parse(value).path, ignored).string() + "/";
+      if (std::ranges::none_of(
+              entries, [&](const fs::path& entry) { return input.starts_with(entry.string() + "/"); }))
+        continue;
+      refuse("--overwrite would delete --{} {}; choose another --output-dir", replaced(option, "_", "-"),
+             to_plain_text(value));
     }
   }
-  for (const char* name : kOfARun) fs::remove_all(path_ / name);
+  for (const fs::path& entry : entries) fs::remove_all(entry);
   note("deleted the run that {} held", path_.string());
 }
 
@@ -204,6 +211,9 @@ void RunFolder::prepare(const Json& config, int64_t steps_done, int64_t steps_re
   write_file_atomically(path_ / kConfigFile, host_.files.to_yaml(config));
   concerns_ = Concerns(config);
   write_file_atomically(path_ / kMetricsFile, metrics_up_to(path_ / kMetricsFile, steps_recorded, concerns_));
+  for (const Concern& concern : concerns_.all()) {
+    if (concern.is_present) warn("before the stop, {}", concern.text);
+  }
   metrics_ = std::make_unique<File>(path_ / kMetricsFile, File::Mode::kAppend);
 }
 

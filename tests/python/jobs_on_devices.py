@@ -210,7 +210,7 @@ def check_family_by_default(stand_in, family, changes, options, **settings):
 
 
 def check_images(stand_in, folder, reward, family, layout, **settings):
-    """A round with a trained tower gives the CPU's samples and gradients. Without a layout it runs in bf16."""
+    """A round with a trained tower gives the CPU's samples and gradients. With no layout it runs in bf16."""
     options = {
         "model": make_seeing_model(folder / family, family, tower={"hidden_size": 32}),
         "prompt_data": write_rows(folder / "rows.jsonl", pictured_rows(folder)[2:4]),

@@ -110,7 +110,8 @@ def test_results_alone_go_to_standard_output(model, prompts, tmp_path):
     printed = [json.loads(line) for line in run_cli(*common).stdout.split("\n")[:-1]]
     assert (
         run_cli(*common, "--output", tmp_path / "new/out.jsonl").stdout
-        == "mean reward 0.0000 (100% of 14 scored), pass@1 0.0000, pass@2 0.0000; 95% interval 0.0000 to 0.3543\n"
+        == "mean reward 0.0000 (100% of 14 scored), pass@1 0.0000, pass@2 0.0000; "
+        "95% interval 0.0000 to 0.3543\n"
     )
     assert read_rows(tmp_path / "new/out.jsonl") == printed
 

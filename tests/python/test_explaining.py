@@ -17,7 +17,7 @@ from onefold.errors import printable
 
 REWARDS = """
 def length(completion_ids, **_):
-    return [{"score": sum(ids) % 7, "acc": 0, "odd": ids[0] % 2 == 1, "note": "text"} for ids in completion_ids]
+    return [{"score": sum(ids) % 7, "acc": 0, "odd": ids[0] % 2 == 1, "why": "?"} for ids in completion_ids]
 
 def stuck(completions, **_):
     return [0] * len(completions)
@@ -89,7 +89,8 @@ def test_planted_faults_are_named_within_five_steps(grpo_options, rewards, capfd
     ]
     assert first["rollout/reward/length/odd"] == pytest.approx(numpy.mean(odd))
     assert first["rollout/reward_std/length/odd"] == pytest.approx(numpy.std(odd, ddof=1))
-    line = r"step 2/15, reward \S+ \(fragile \S+, length \S+, stuck 0, length/acc 0, .*\), length 1\S+, entropy \S+, grad norm"
+    line = r"step 2/15, reward \S+ \(fragile \S+, length \S+, stuck 0, length/acc 0, .*\)"
+    line += r", length 1\S+ \(\d+% cut off\), entropy \S+, grad norm"
     assert re.search(line, said)
     assert re.search(r'sample .*\n  prompt "Question 0"\n  answer "', said)
 
@@ -112,6 +113,37 @@ def test_a_wrong_label_column_is_named_beside_the_right_one(caller, tmp_path, ca
     assert 'labels from "label", such as "algebra"' in said
     assert re.search(r'0 of 16 answers right by the labels in "label", and \d+ by the column "answer"', said)
     assert re.search(r"step 1/1, reward 0.0000, turns \d", said)
+
+
+def test_a_reward_that_dies_or_never_applies_or_lacks_its_label_is_named(grpo_options, capfd):
+    calls = []
+
+    def outage(completion_ids):
+        calls.append(1)
+        return [sum(ids) % 5 * (len(calls) <= 3) for ids in completion_ids]
+
+    def learnt(completion_ids):
+        calls.append(1)
+        return [sum(ids) % 2 or len(calls) > 3 for ids in completion_ids]
+
+    def unlabelled(solution_str, ground_truth):
+        return len(solution_str)
+
+    def misdeclared(solution_str, gold):
+        return 1
+
+    rows = [{"prompt": f"Q{index}", "gold": index} for index in range(3)]
+    options = grpo_options | {"prompt_data": rows, "num_rollout": 5, "custom_rm_path": None}
+    onefold.grpo(
+        **options, reward=[outage, learnt, unlabelled, lambda completions: [None] * len(completions)]
+    )
+    said = capfd.readouterr().err
+    assert "the reward outage has been 0 for every answer of the last rounds" in before_step(5, said)
+    assert "the reward learnt" not in said
+    assert "the reward lambda has returned None" in said
+    assert "unlabelled takes a label, and gets None; if one of the columns prompt, gold" in said
+    with pytest.raises(onefold.FailedError, match='is given columns such as "gold"'):
+        onefold.grade(input=[{"response": "a", "gold": 1}], reward=[misdeclared, unlabelled])
 
 
 def test_steps_without_a_gradient_and_a_placeholder_are_warned_of(grpo_options, capfd):
@@ -278,11 +310,14 @@ def test_a_run_resumes_by_its_folder_alone_and_is_overwritten_only_if_asked(mode
     job = {"model": model, "dataset": dataset, "output_dir": run, "train_iters": 3, "lr": 0.01}
     onefold.sft(**job)
     whole = final_bytes(run)
-    (run / "notes.txt").write_text("mine")
+    (run / "logs/notes.txt").write_text("mine")
+    (run / "rollouts").mkdir()
+    shutil.copy(dataset, run / "rollouts")
     for change, message in [
         ({}, "--overwrite to delete it"),
         ({"overwrite": True, "resume": True}, "drop one"),
         ({"overwrite": True, "model": run / "final"}, "would delete --model"),
+        ({"overwrite": True, "dataset": f"{run}/rollouts#3"}, "would delete --dataset"),
         ({"overwrite": True, "max_length": 2}, "would drop"),
     ]:
         with pytest.raises(onefold.RefusedError, match=message):
@@ -290,7 +325,11 @@ def test_a_run_resumes_by_its_folder_alone_and_is_overwritten_only_if_asked(mode
     assert final_bytes(run) == whole
 
     onefold.sft(**job, overwrite=True, exit_interval=1)
-    assert ((run / "final").exists(), (run / "notes.txt").exists(), len(metrics_of(run))) == (False, True, 1)
+    assert ((run / "final").exists(), (run / "logs/notes.txt").exists(), len(metrics_of(run))) == (
+        False,
+        True,
+        1,
+    )
     assert "overwrite" not in yaml.safe_load((run / "config.yaml").read_text())
     moved = run.rename(tmp_path / "moved")
     assert onefold.sft(output_dir=moved, resume=True)["step"] == 3
@@ -306,7 +345,7 @@ def test_generate_takes_texts_but_never_a_missing_file_for_one(model):
     texts = ["What is 1/2 of 4?", "hi", "3/4"]
     job = {"model": model, "rollout_max_response_len": 3}
     expected = onefold.generate(**job, prompt_data=[{"prompt": text} for text in texts])
-    assert onefold.generate(texts, **job) == onefold.generate(**job, prompt_data=texts) == expected
+    assert onefold.generate(iter(texts), **job) == onefold.generate(**job, prompt_data=texts) == expected
     for missing in ("my prompts.jsonl#5", "/data/prompts"):
         with pytest.raises(onefold.RefusedError, match="does not exist"):
             onefold.generate(**job, prompt_data=[missing])

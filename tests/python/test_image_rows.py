@@ -193,8 +193,8 @@ def test_no_image_is_lost_or_mixed_up_in_silence(score, folder, tmp_path):
     def answer(picture, text):
         return chat([{"type": "image", "image": picture}], text)
 
+    pair = {"chosen": answer(PICTURE, "Yes"), "rejected": answer(noise(40, 26, seed=1), "No")}
     with pytest.raises(onefold.RefusedError, match="different images"):
-        pair = {"chosen": answer(PICTURE, "Yes"), "rejected": answer(noise(40, 26, seed=1), "No")}
         onefold.inspect(model=folder, dataset=[pair])
 
     class Blind:

@@ -49,6 +49,8 @@ def test_lengths_are_shown_against_the_limit_and_each_reward_is_called_once(job,
         ({"reward": lambda completions: [0]}, "gives 0 to an answer that is the label itself"),
         ({"prompt_data": "gone.jsonl"}, "gone.jsonl does not exist here"),
         ({"eval_prompt_data": "gone.jsonl"}, "gone.jsonl does not exist here"),
+        ({"tools": "gone.py"}, "gone.py does not exist here"),
+        ({"output_dir": __file__}, "is not a folder"),
         ({"custom_rm_path": "gone.py:score"}, "gone.py does not exist here"),
     ],
 )
@@ -66,6 +68,13 @@ def test_what_would_stop_the_job_stops_the_plan(job, model):
         onefold.plan("grpo", **job, label_key="solution")
     with pytest.raises(onefold.RefusedError, match="line 1: the row has"):
         onefold.plan("dpo", model=model, dataset=job["prompt_data"])
+    held_out = [{"prompt": "Why?", "answer": "1"}]
+    with pytest.raises(onefold.RefusedError, match='no column "topic"'):
+        onefold.plan("grpo", **job, reward=lambda completions, topic: [1], eval_prompt_data=held_out)
+    with pytest.raises(onefold.RefusedError, match="needs a reward"):
+        onefold.plan("grpo", **job | {"rm_type": None})
+    of_a_group = onefold.plan("grpo", **job, reward=lambda completions: [1 / (len(completions) - 1)] * 2)
+    assert of_a_group["rewards"]["lambda"] == 1
     many = [{"text": "a" * (1 + index % 9)} for index in range(1500)]
     plan = onefold.plan("sft", model=model, dataset=many, max_length=9)
     assert (plan["lengths"]["rows"]["rows"], plan["lengths"]["rows"]["over_limit"]) == (1000, 111)
@@ -74,7 +83,8 @@ def test_what_would_stop_the_job_stops_the_plan(job, model):
 
 def test_hosts_get_their_memory_checked_and_their_commands(model):
     secret = "https://me:hunter2@127.0.0.1/score"
-    words = f"grpo --model {model} --system 'Be brief' --nnodes 2 --nproc-per-node 3 --tensor-model-parallel-size 2"
+    words = f"grpo --model {model} --system 'Be brief' --nnodes 2 --nproc-per-node 3"
+    words += " --tensor-model-parallel-size 2"
     words += f" --device npu --optimizer-cpu-offload --rm-type remote_rm --rm-url {secret}"
     result = run_cli("plan", *shlex.split(words), "--device-memory=64GiB", "--host-memory", "8GiB")
     assert result.returncode == 2

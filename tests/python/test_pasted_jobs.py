@@ -130,7 +130,8 @@ def test_a_swift_rlhf_line_trains_as_trl_does_with_its_defaults(own_model, quest
         "grpo",
         f"""--rlhf_type grpo --model {own_model} --tuner_type full --dataset {tmp_path}/train.jsonl {flags}
         --external_plugins {tmp_path}/plugin.py --reward_funcs external_varied --use_vllm true --sleep_level 1
-        --vllm_mode colocate --per_device_train_batch_size 2 --gradient_accumulation_steps 4 --num_generations 4
+        --vllm_mode colocate --per_device_train_batch_size 2 --gradient_accumulation_steps 4
+        --num_generations 4
         --max_completion_length 12 --max_length 100 --deepspeed zero3 --log_completions true
         --train_dataloader_shuffle false --output_dir {tmp_path}/run --save-rollouts""",
     )
@@ -146,9 +147,11 @@ def test_a_swift_rlhf_line_trains_as_trl_does_with_its_defaults(own_model, quest
     assert_trains_alike(tmp_path / "run", trainer)
 
 
-@pytest.mark.parametrize("form", ["messages", "completion"])
+@pytest.mark.parametrize("form", ["messages", "completion", "text"])
 def test_trls_sft_trains_the_same_tokens_and_cuts_the_same_rows(model, form, tmp_path):
     def row(index):
+        if form == "text":
+            return {"prompt": "Why?", "completion": " So" * index}
         prompt, answer = (
             [{"role": "user", "content": "Why?"}],
             [{"role": "assistant", "content": "So" * index}],
@@ -211,14 +214,16 @@ def test_verls_overrides_mean_what_they_mean_there(model, prompts, tmp_path, mon
     (tmp_path / "gsm8k").mkdir()
     (tmp_path / "gsm8k/test.jsonl").write_text(prompts.read_text())
     (tmp_path / "score.py").write_text(
-        "def compute_score(solution_str, **_):\n    return {'score': len(solution_str), 'acc': 0, 'pred': 'x'}\n"
+        "def compute_score(solution_str, **_):\n"
+        "    return {'score': len(solution_str), 'acc': 0, 'pred': 'x'}\n"
     )
     line = f"""algorithm.adv_estimator=grpo data.train_files={prompts} "data.val_files=['gsm8k/test.jsonl']"
         data.train_batch_size=2 data.max_response_length=6 actor_rollout_ref.model.path={model}
-        actor_rollout_ref.actor.ppo_mini_batch_size=1 actor_rollout_ref.rollout.n=3 actor_rollout_ref.rollout.name=vllm
+        actor_rollout_ref.actor.ppo_mini_batch_size=1 actor_rollout_ref.rollout.n=3
+        actor_rollout_ref.rollout.name=vllm trainer.total_epochs=1
         actor_rollout_ref.actor.use_kl_loss=True actor_rollout_ref.actor.kl_loss_type=mse trainer.test_freq=2
         +actor_rollout_ref.actor.fsdp_config.param_offload=True trainer.save_freq=-1 trainer.logger=[console]
-        actor_rollout_ref.actor.optim.lr_warmup_steps=1 custom_reward_function.path=score.py trainer.total_epochs=1
+        actor_rollout_ref.actor.optim.lr_warmup_steps=1 custom_reward_function.path=score.py
         trainer.project_name=p trainer.experiment_name=e trainer.total_training_steps=null"""
     assert run("grpo", line)["step"] == 6
     expected = {
@@ -240,6 +245,10 @@ def test_verls_overrides_mean_what_they_mean_there(model, prompts, tmp_path, mon
     assert [step["train/lr"] for step in steps[:3]] == [0, 5e-7, 1e-6]
     assert steps[3]["eval/gsm8k/reward/compute_score/acc"] == 0
     assert run("grpo", line)["step"] == 6  # It resumes, as verl does.
+    with pytest.raises(onefold.RefusedError, match="paste the whole line"):
+        run("grpo", f"--output-dir {folder} --resume actor_rollout_ref.actor.clip_ratio_high=0.28")
+    with pytest.raises(onefold.RefusedError, match="another command"):
+        run("sft", f"--output-dir {folder} --resume")
 
     nested = {"algorithm": {"adv_estimator": "rloo"}, "actor_rollout_ref": {"rollout": {"n": 4}}}
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(nested))
@@ -253,6 +262,20 @@ def test_verls_overrides_mean_what_they_mean_there(model, prompts, tmp_path, mon
     }
     with pytest.raises(onefold.RefusedError, match="PPO with a critic"):
         run("plan grpo", f"actor_rollout_ref.model.path={model}")
+
+
+def test_a_flag_overrides_a_file_also_to_turn_something_off(model, dataset, tmp_path):
+    job = {"model_name_or_path": str(model), "dataset_name": str(dataset), "use_peft": True, "max_steps": 9}
+    job |= {"max_length": 10, "lr_scheduler_type": "constant", "warmup_steps": 2, "num_train_epochs": 1}
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
+    flags = "--use_peft false --max_steps -1 --max_length None --lr_scheduler_type cosine --eos_token None"
+    run("sft", f"--config {tmp_path}/job.yaml {flags} --output-dir {tmp_path}/a")
+    expected = {"train_type": "full", "train_iters": None, "truncate": False, "lr_warmup_iters": 2}
+    assert {name: config_of(tmp_path / "a")[name] for name in expected} == expected
+
+    other = write_rows(tmp_path / "other.jsonl", [{"text": "Other"}])
+    run("sft", f"--config {tmp_path}/a/config.yaml --dataset_name {other} --output-dir {tmp_path}/b")
+    assert config_of(tmp_path / "b")["dataset"] == [str(other)]
 
 
 def test_trls_batch_counts_the_replicas(model):

@@ -60,7 +60,9 @@ class Files:
         if settings["debug_rewards"] and ":" in source:
             return DebuggedReward(source, function, settings, self._warn)
         with self._waiting():
-            pool = RewardPool(source, function, settings, engine.core.requested_stop, self._waiting)
+            pool = RewardPool(
+                source, function, settings, engine.core.requested_stop, self._waiting, self._warn
+            )
         return self._open.enter_context(closing(pool))
 
     def load_environment(self, options: str) -> Any:

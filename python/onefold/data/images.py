@@ -8,7 +8,7 @@ import urllib.request
 from collections.abc import Iterator
 from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from onefold.errors import BadRowError
 
@@ -89,7 +89,7 @@ def _opened(encoded: bytes) -> Iterator[Image.Image]:
         raise
     except Image.DecompressionBombError:
         raise too_large from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise BadRowError(f"is no image in any of {', '.join(_FORMATS)}") from None
     except Exception as error:  # Each of Pillow's decoders fails in its own way.
         raise BadRowError(f"is a broken image ({error})") from None

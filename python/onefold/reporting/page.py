@@ -13,7 +13,7 @@ import jinja2
 from onefold.errors import printable
 
 _LONGEST_TEXT = 4000
-_DETAILS = ("/scored_ratio", "/ci_low", "/ci_high")
+_DETAILS = ("/scored_ratio", "/truncated_ratio", "/ci_low", "/ci_high")
 _DETAILS_OF_PAIRS = {"eval/reward_chosen", "eval/reward_rejected", "eval/reward_margin", "eval/chosen_nll"}
 _REPEATS_THE_SUM = re.compile(r"/reward/[^/]+(/pass@\d+)?$")
 # Each plot's title, and its metrics with their labels.
@@ -126,7 +126,7 @@ def _plots(series: dict[str, Any]) -> list[tuple[str, str]]:
         bands = {
             label: (series[f"{name}/ci_low"], series[f"{name}/ci_high"])
             for label, name in names.items()
-            if f"{name}/ci_low" in series
+            if {f"{name}/ci_low", f"{name}/ci_high"} <= series.keys()
         }
         if curves:
             is_labelled = len(curves) > 1 or title.startswith("Evaluation")
@@ -156,7 +156,7 @@ def _figures(last: dict[str, Any]) -> list[tuple[str, str, str]]:
         if last.get(name) is None:
             continue
         remarks = []
-        if last.get(f"{name}/ci_low") is not None:
+        if None not in (last.get(f"{name}/ci_low"), last.get(f"{name}/ci_high")):
             remarks.append(f"95% interval {last[f'{name}/ci_low']:.3g} to {last[f'{name}/ci_high']:.3g}")
         if last.get(f"start/{name}") is not None:
             remarks.append(f"{last[f'start/{name}']:.3g} at the start")

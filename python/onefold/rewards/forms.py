@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import math
 import numbers
+import traceback
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,7 +30,12 @@ def missing_column(error: Exception, samples: list[Sample]) -> str:
             columns |= dict.fromkeys(
                 [f"{key}.{inner}" for inner in value] if isinstance(value, dict) else [key]
             )
-    if not isinstance(name, str) or name in columns:
+    if isinstance(error, MissingColumnError) and any(name in sample["row"] for sample in samples):
+        return f'only the form (completions, **columns) is given columns such as "{name}"; use that form'
+    # Any other key, such as an answer that is looked up in a table, is not meant as a column.
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_named = isinstance(error, MissingColumnError) or any(name in code.co_consts for code in codes)
+    if not isinstance(name, str) or name in columns or not is_named:
         return ""
     return f'the row has no column "{name}", only {", ".join(list(columns)[:40])}'
 
@@ -47,6 +53,7 @@ class RewardCaller:
         # One loop for every call, since a function may keep a connection on it.
         self._loop = asyncio.new_event_loop()
         self.takes_a_batch = bool(self._parameters.keys() & {"completions", "completion_ids", "environments"})
+        self.takes_labels = bool(self._parameters.keys() & {"label", "ground_truth"})
         if not self.takes_a_batch and not self._parameters.keys() & {"solution_str", "sample"}:
             raise TypeError(
                 f"it takes ({', '.join(self._parameters)}); write (prompts, completions, **columns), "
@@ -81,7 +88,7 @@ class RewardCaller:
             "completion_ids": [sample["response_ids"] for sample in samples],
         }
         # ms-swift's --columns renames the label's column to this.
-        if self._reads_text and getattr(self._options, "label_key", ""):
+        if self._reads_text and vars(self._options).get("label_key"):
             arguments.setdefault("solution", arguments["label"])
         if all("prompt_messages" in sample for sample in samples):
             arguments["messages"] = [sample["messages"] for sample in samples]
@@ -128,7 +135,7 @@ def _named_parameters(function: Any) -> list[str]:
 
 
 def _as_score(result: Any) -> Score:
-    extras = {}
+    extras: dict[str, float] = {}
     if isinstance(result, dict):
         for key, value in result.items():
             number = value.item() if getattr(value, "shape", None) == () else value

@@ -128,8 +128,12 @@ class RewardPool:
         options: dict[str, Any],
         stop_requested: Callable[[], int],
         waiting: Callable[[], contextlib.AbstractContextManager[None]],
+        say: Callable[[str], None],
     ) -> None:
         self._waiting = waiting
+        self._say = say
+        self._name = source.rpartition(":")[2]
+        self._has_checked_labels = ":" not in source
         # Most jobs never need the library, so it is loaded on the first call.
         is_library = source == "math_verify"
         self._seconds = min(options["reward_timeout"], _SECONDS_TO_COMPARE if is_library else math.inf)
@@ -139,7 +143,7 @@ class RewardPool:
         self._workers: set[_Worker] = set()
         self._idle: list[_Worker] = []
         self._timeouts_in_a_row = 0
-        self._takes_a_batch, self._fingerprint = False, ""
+        self._takes_a_batch, self._takes_labels, self._fingerprint = False, False, ""
         try:
             self._setup = (
                 sys.path,
@@ -158,6 +162,7 @@ class RewardPool:
 
     def score(self, samples: str) -> list[Verdict]:
         rows = json.loads(samples)
+        self._check_labels(rows)
         groups = places_by_group(rows)
         # So that those on which a batch is given up stand for all of it.
         if len(groups) > _HOPELESS_PROMPTS:
@@ -185,11 +190,21 @@ class RewardPool:
             worker.close()
         self._threads.shutdown(cancel_futures=True)
 
+    def _check_labels(self, samples: list[Sample]) -> None:
+        is_first, self._has_checked_labels = not self._has_checked_labels, True
+        if is_first and self._takes_labels and samples and all(sample["label"] is None for sample in samples):
+            self._say(
+                f"warning: the reward {self._name} takes a label, and gets None; if one of the columns "
+                f"{', '.join(samples[0]['row'])} has the labels, name it with --label-key"
+            )
+
     def _start_worker(self) -> _Worker:
         worker = _Worker()
         self._workers.add(worker)
         try:
-            self._takes_a_batch, fingerprint = worker.call(self._setup, max(self._seconds, _SECONDS_TO_LOAD))
+            self._takes_a_batch, self._takes_labels, fingerprint = worker.call(
+                self._setup, max(self._seconds, _SECONDS_TO_LOAD)
+            )
         except _CallError as error:
             worker.close()
             raise _CallError(str(error)) from None

@@ -51,7 +51,8 @@ def main() -> None:
                 sys.path[:], source, pickled, options = request
                 function = load(source) if pickled is None else pickle.loads(pickled)
                 caller = RewardCaller(function, options)
-                reply: dict[str, Any] = {"result": [caller.takes_a_batch, fingerprint(function, source)]}
+                facts = [caller.takes_a_batch, caller.takes_labels, fingerprint(function, source)]
+                reply: dict[str, Any] = {"result": facts}
             else:
                 reply = {"result": caller(request)}
         except Exception as error:

@@ -119,8 +119,7 @@ std::string source_of_reward(const std::string& name, const std::string& plugin)
   if (name.ends_with("_reward")) return "trl.rewards:" + name;
   refuse(
       "--reward_funcs {} is neither accuracy, format nor one of TRL's; register it in --external_plugins, or "
-      "give it "
-      "as FILE.py:FUNCTION",
+      "give it as FILE.py:FUNCTION",
       name);
 }
 
@@ -150,7 +149,7 @@ std::vector<Flag> derive_of_swift(const PastedJob& job) {
     for (const std::string& name : rewards->values)
       sources.values.push_back(source_of_reward(name, job.text("external-plugins")));
     for (const Json& source : job.value("custom_rm_path")) {
-      if (!job.has_any("rules-version")) sources.values.push_back(source);
+      if (!job.is_on_saved_config) sources.values.push_back(source);
     }
   } else if (job.has_any("external-plugins") && member_or<std::string>(job.values, "gym_env", "").empty()) {
     refuse(
@@ -195,6 +194,8 @@ void add_swifts_trainer(const PastedJob& job, StackDefaults& defaults) {
   if (job.value("train_iters").is_null() && job.value("num_rollout").is_null())
     defaults.add({{"num-train-epochs", {"3"}}});
   if (job.is_of("sft") || job.value("rules_version") < 3) return;
+  // transformers' names alone may be TRL's, whose rate is far lower.
+  if (!has_swifts_names(job) && job.value("defaults_of") != "ms-swift") return;
   const bool trains_all = job.has_any("tuner-type train-type") && job.value("train_type") == "full";
   defaults.add({{"lr", {trains_all ? "1e-5" : "1e-4"}}});
   if (!job.is_of(kSampling)) return;
@@ -202,6 +203,7 @@ void add_swifts_trainer(const PastedJob& job, StackDefaults& defaults) {
                 {"lr-warmup-from-zero", {"true"}},
                 {"adam-beta2", {"0.95"}},
                 {"rollout-max-response-len", {"512"}},
+                {"dynamic-sampling-tries", {"3"}},
                 {"advantage-epsilon", {"1e-4"}}});
   if (job.is_of("distill")) defaults.add({{"n-samples-per-prompt", {"1"}}});
 }
@@ -215,20 +217,19 @@ StackDefaults defaults_of_swift(const PastedJob& job) {
   if (job.is_of(kSampling)) {
     add_swifts_loss(job, defaults);
     // A whole line, and not our own with a few of its names.
-    if (is_named || job.has_any("dataset per-device-train-batch-size gradient-accumulation-steps"))
+    if (is_named || job.has_any("dataset") ||
+        (job.has_any("per-device-train-batch-size gradient-accumulation-steps") && !job.has_own_batch()))
       add_swifts_trainer(job, defaults);
   } else if (is_named || is_swift_sft(job)) {
     add_swifts_trainer(job, defaults);
     defaults.least_batch = 16;
   } else if (!job.has_any("lr min-lr lr-decay-style lr-warmup- global-batch-size micro-batch-size "
-                          "train-iters save finetune "
-                          "recompute- tensor-model-parallel-size pipeline-model-parallel-size "
-                          "expert-model-parallel-size attention-backend")) {
+                          "train-iters save finetune recompute- tensor-model-parallel-size "
+                          "pipeline-model-parallel-size expert-model-parallel-size attention-backend")) {
     if (!job.has_any("tuner-type train-type")) {
       refuse(
           "these are ms-swift's options, whose swift sft trains LoRA and whose megatron sft all weights; "
-          "pass "
-          "--tuner_type lora or --tuner_type full");
+          "pass --tuner_type lora or --tuner_type full");
     }
     defaults.add({{"num-train-epochs", {"3"}}});
   }

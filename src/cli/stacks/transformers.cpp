@@ -27,26 +27,22 @@ constexpr auto kTransformersOptions = std::to_array<Entry>({
     means("use-cpu", "device cpu"),
 
     // Kernels, memory and ranks.
-    ignored(
-        "attn-implementation use-liger-kernel liger-kernel-config tf32 bf16-full-eval torch-compile "
-        "torch-compile- "
-        "torch-empty-cache-steps use-cache gradient-checkpointing gradient-checkpointing-kwargs "
-        "activation-checkpointing activation-checkpointing-kwargs auto-find-batch-size ddp- fsdp fsdp-config "
-        "accelerator-config local-rank full-determinism average-tokens-across-devices"),
+    ignored("attn-implementation use-liger-kernel liger-kernel-config tf32 bf16-full-eval torch-compile "
+            "torch-compile- torch-empty-cache-steps use-cache gradient-checkpointing "
+            "gradient-checkpointing-kwargs activation-checkpointing activation-checkpointing-kwargs "
+            "auto-find-batch-size ddp- fsdp fsdp-config accelerator-config local-rank full-determinism "
+            "average-tokens-across-devices"),
     // Loading data.
     ignored("dataloader-num-workers dataloader-pin-memory dataloader-persistent-workers "
-            "dataloader-prefetch-factor "
-            "dataloader-multiprocessing-context dataloader-in-order remove-unused-columns label-names "
-            "length-column-name"),
+            "dataloader-prefetch-factor dataloader-multiprocessing-context dataloader-in-order "
+            "remove-unused-columns label-names length-column-name"),
     // Evaluating, saving and logging.
     ignored("do-train do-eval do-predict eval-strategy eval-delay eval-on-start eval-do-concat-batches "
             "eval-use-gather-object eval-accumulation-steps per-device-eval-batch-size prediction-loss-only "
             "batch-eval-metrics include-for-metrics include-num-input-tokens-seen save-strategy "
-            "save-on-each-node "
-            "overwrite-output-dir enable-jit-checkpoint restore-callback-states-from-checkpoint logging- "
-            "log-level "
-            "log-level-replica log-on-each-node disable-tqdm debug skip-memory-metrics trackio- push-to-hub "
-            "hub-"),
+            "save-on-each-node overwrite-output-dir enable-jit-checkpoint "
+            "restore-callback-states-from-checkpoint logging- log-level log-level-replica log-on-each-node "
+            "disable-tqdm debug skip-memory-metrics trackio- push-to-hub hub-"),
 
     only("optim", "adamw_torch adamw_torch_fused", "the optimizer is AdamW"),
     only("optim-args optim-target-modules", "", "the optimizer is AdamW"),

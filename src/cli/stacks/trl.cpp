@@ -12,10 +12,11 @@ constexpr auto kTrlOptions = std::to_array<Entry>({
     renamed("model-name-or-path", "model"),
     means("use-peft", "train-type lora"),
     renamed("lora-r", "lora-rank"),
+    renamed("eos-token", "eos-token"),
     renamed("lora-target-modules", "target-modules"),
-    ignored("trust-remote-code lora-task-type bnb-4bit- use-bnb-nested-quant ignore-bias-buffers "
-            "dataset-num-proc "
-            "padding-free pad-to-multiple-of pad-token activation-offloading disable-dropout"),
+    ignored(
+        "trust-remote-code lora-task-type bnb-4bit- use-bnb-nested-quant ignore-bias-buffers "
+        "dataset-num-proc padding-free pad-to-multiple-of pad-token activation-offloading disable-dropout"),
     only("model-revision", "main", "download that revision, and pass its folder"),
     only("model-init-kwargs dataset-kwargs", "{}", "give its settings as options"),
     only("chat-template-path", "", "put the template into the model's folder, as chat_template.jinja"),
@@ -80,36 +81,34 @@ constexpr auto kTrlOptions = std::to_array<Entry>({
     ignored("vllm-"),
     ignored("use-vllm use-transformers- transformers-continuous-batching-config cache-implementation "
             "ds3-gather-for-generation cast-lm-head-to-fp32 log-completions log-completions-hub-repo "
-            "log-multimodal "
-            "log-unique-prompts num-completions-to-print vespo- entropy-coef- entropy-target")
+            "log-multimodal log-unique-prompts num-completions-to-print vespo- entropy-coef- entropy-target")
         .in(kSampling),
 });
 
+void combine_trl(Translation& job) {
+  if (const Flag* delta = job.theirs("off-policy-mask-threshold")) mask_off_policy_answers(job, *delta);
+}
+
 // The clip is symmetric by default. CISPO has no floor, and epsilon_high is its cap.
-void combine_clipping(Translation& job) {
-  const Flag* low = job.theirs("epsilon");
-  const Flag* high = job.theirs("epsilon-high");
-  const Flag* type = job.ours("loss-type");
-  if (type == nullptr || type->value() != "cispo") {
-    if (low != nullptr) job.imply("eps-clip", low->value());
-    if (low != nullptr || high != nullptr)
-      job.imply("eps-clip-high", (high != nullptr ? high : low)->value());
+void add_trls_clip(const PastedJob& job, std::vector<Flag>& flags) {
+  const auto imply = [&](const char* name, const std::string& value) {
+    if (!job.has_any(name)) flags.push_back({name, {value}});
+  };
+  if (job.text("loss-type") != "cispo" &&
+      (job.value("loss_type") != "cispo" || !job.has_any("epsilon-high"))) {
+    if (job.has_any("epsilon")) imply("eps-clip", job.text("epsilon"));
+    if (job.has_any("epsilon epsilon-high"))
+      imply("eps-clip-high", job.text("epsilon-high", job.text("epsilon")));
     return;
   }
-  if (job.ours("eps-clip-high") != nullptr) return;
-  const double cap = high != nullptr ? high->number().value_or(0) : 0;
+  if (job.has_any("eps-clip-high")) return;
+  const double cap = job.number("epsilon-high", 0);
   if (cap < 1)
     refuse(
         "with --loss_type cispo, --epsilon_high is the largest weight of a token; give one of 1 or more, "
         "such as 5");
-  job.imply("eps-clip", "1");
-  job.imply("eps-clip-high", formatted("{}", cap - 1));
-}
-
-void combine_trl(Translation& job) {
-  if (!job.is_of("grpo")) return;
-  if (const Flag* delta = job.theirs("off-policy-mask-threshold")) mask_off_policy_answers(job, *delta);
-  combine_clipping(job);
+  imply("eps-clip", "1");
+  imply("eps-clip-high", formatted("{}", cap - 1));
 }
 
 // A folder's files are told apart by their names.
@@ -140,6 +139,10 @@ std::vector<Flag> derive_of_trl(const PastedJob& job) {
                               : Flag{"val-dataset", {held_out}});
     }
   }
+  if (job.is_of("grpo")) add_trls_clip(job, flags);
+  if (const Flag* size = job.find("per-device-train-batch-size");
+      size != nullptr && samples && job.has_own_batch())
+    flags.push_back({"micro-batch-size", size->values});
   if (job.is_on("assistant-only-loss")) {
     flags.push_back({"trained-tokens", {"assistant"}});
   } else if (job.has_any("completion-only-loss")) {
@@ -161,12 +164,12 @@ bool is_trls(const PastedJob& job) {
           "shuffle-dataset mask-truncated-completions use-bias-correction-kl max-prompt-length"))
     return !job.has_any("rlhf-type tuner-type");
   // The other names are ms-swift's too. A job with our names for the batch has only borrowed some.
-  if (!job.is_of("grpo") || swift_stack().recognises(job)) return false;
+  if (!job.is_of("grpo") || swift_stack().recognises(job) || job.has_own_batch()) return false;
   if (job.has_any("per-device-train-batch-size gradient-accumulation-steps generation-batch-size "
                   "steps-per-generation"))
     return true;
   return job.value("rules_version") > 2 && job.has_any("num-generations max-completion-length") &&
-         !job.has_any("lr global-batch-size rollout- n-samples-per-prompt num-rollout");
+         !job.has_any("lr rollout- n-samples-per-prompt num-rollout");
 }
 
 void add_trls_grpo(const PastedJob& job, StackDefaults& defaults) {
@@ -191,16 +194,18 @@ StackDefaults defaults_of_trl(const PastedJob& job) {
                                    {"lr-decay-style", {"linear"}},
                                    {"lr-warmup-from-zero", {"true"}},
                                    {"weight-decay", {"0"}},
+                                   {"plain-text-prompts", {"true"}},
                                    {"adam-beta2", {"0.999"}}},
                          .device_batch = 8};
   if (!job.has_any("max-steps train-iters num-rollout") || job.number("max-steps", 1) < 1)
     defaults.add({{"num-train-epochs", {"3"}}});
   if (job.value("train_type") == "lora" && !job.has_any("adapter"))
     defaults.add({{"lora-rank", {"16"}}, {"target-modules", {"q_proj", "v_proj"}}});
-  // None lifts the limit.
-  if (job.is_of("sft rm") && last_named(job.typed, "max-length") == nullptr)
-    defaults.add({{"max-length", {"1024"}}});
-  if (job.is_of("sft")) defaults.add({{"truncate", {"true"}}, {"trained-tokens", {"completion"}}});
+  // With None there is no limit, and so no row is cut.
+  const Flag* limit = last_named(job.typed, "max-length");
+  if (job.is_of("sft rm") && limit == nullptr) defaults.add({{"max-length", {"1024"}}});
+  if (job.is_of("sft")) defaults.add({{"trained-tokens", {"completion"}}});
+  if (job.is_of("sft") && (limit == nullptr || !is_none(*limit))) defaults.add({{"truncate", {"true"}}});
   if (job.is_of("grpo")) add_trls_grpo(job, defaults);
   return defaults;
 }

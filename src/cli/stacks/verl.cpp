@@ -2,7 +2,7 @@
 #include <array>
 
 #include "base/error.h"
-#include "cli/stack.h"
+#include "cli/translation.h"
 
 namespace onefold {
 namespace {
@@ -16,8 +16,7 @@ constexpr auto kVerlOptions = std::to_array<Entry>({
     renamed("model.lora-adapter-path", "adapter"),
     ignored("model.enable-gradient-checkpointing model.enable-activation-offload model.use-remove-padding "
             "model.use-fused-kernels model.fused-kernel-options. model.use-liger model.use-shm "
-            "model.trust-remote-code "
-            "model.torch-dtype"),
+            "model.trust-remote-code model.torch-dtype"),
     only("model.exclude-modules", ".*visual.*", "name the modules with --target-modules"),
     only("model.lora.lora-a-init-method", "kaiming", "adapters start as in PEFT"),
     only("actor.freeze-vision-tower", "true", "pass --freeze-vit false --freeze-aligner false"),
@@ -30,8 +29,7 @@ constexpr auto kVerlOptions = std::to_array<Entry>({
     renamed("data.shuffle", "shuffle"),
     renamed("data.seed", "seed"),
     ignored("data.filter-overlong-prompts-workers data.return-raw-chat data.trust-remote-code "
-            "data.val-batch-size "
-            "data.dataloader-num-workers"),
+            "data.val-batch-size data.dataloader-num-workers"),
     only("data.image-key", "images", R"(rename the column to "images")"),
     combined("data.val-files data.truncation data.filter-overlong-prompts data.apply-chat-template-kwargs."),
 
@@ -58,10 +56,11 @@ constexpr auto kVerlOptions = std::to_array<Entry>({
     renamed("actor.ppo-epochs", "ppo-epochs"),
     renamed("actor.entropy-coeff", "entropy-coef"),
     renamed("actor.kl-loss-type", "kl-loss-type").with_values("kl=k1 mse=k2 k3=low_var_kl"),
+    // The two bounds have defaults of their own.
+    ignored("actor.clip-ratio"),
     renamed("actor.tau-pos", "sapo-tau-pos"),
     renamed("actor.tau-neg", "sapo-tau-neg"),
     combined("actor.ppo-mini-batch-size actor.optim.lr-warmup-steps actor.use-kl-loss actor.kl-loss-coef "
-             "actor.clip-ratio "
              "actor.clip-ratio-low actor.clip-ratio-high actor.clip-ratio-c actor.loss-agg-mode "
              "actor.policy-loss.loss-mode"),
 
@@ -104,13 +103,10 @@ constexpr auto kVerlOptions = std::to_array<Entry>({
     only("rollout.val-kwargs.top-k", "-1", "evaluation has the top-k of training"),
     only("rollout.multi-turn.enable", "false", "pass the tools as --tools, and drop this"),
     ignored("rollout.name rollout.mode rollout.dtype rollout.tensor-model-parallel-size "
-            "rollout.data-parallel-size "
-            "rollout.expert-parallel-size rollout.gpu-memory-utilization rollout.log-prob- "
-            "rollout.calculate-log-probs "
-            "rollout.enable-chunked-prefill rollout.enable-prefix-caching rollout.enforce-eager "
-            "rollout.free-cache-engine "
-            "rollout.max-num- rollout.max-model-len rollout.load-format rollout.layered-summon "
-            "rollout.multi-stage-wake-up "
+            "rollout.data-parallel-size rollout.expert-parallel-size rollout.gpu-memory-utilization "
+            "rollout.log-prob- rollout.calculate-log-probs rollout.enable-chunked-prefill "
+            "rollout.enable-prefix-caching rollout.enforce-eager rollout.free-cache-engine rollout.max-num- "
+            "rollout.max-model-len rollout.load-format rollout.layered-summon rollout.multi-stage-wake-up "
             "rollout.engine-kwargs. rollout.checkpoint-engine. rollout.profiler. rollout.multi-turn.format"),
     combined("rollout.val-kwargs.do-sample rollout.val-kwargs.temperature"),
 
@@ -230,11 +226,11 @@ void add_verls_loss(const PastedJob& job, std::vector<Flag>& flags) {
                                          : "token-mean seq-mean-token-mean",
                        "use token-mean or seq-mean-token-mean");
   const char* const clipped = mean.value().ends_with("norm") ? "dr_grpo" : "grpo";
-  const double clip = job.number("actor.clip-ratio", 0.2);
+  constexpr double kClip = 0.2;
   std::vector<Flag> of_loss{{"loss-type", {kind == "cispo" || kind == "sapo" ? kind : clipped}},
                             {"calculate-per-token-loss", {mean.value() == "token-mean" ? "true" : "false"}},
-                            {"eps-clip", {to_text(std::min(1.0, job.number("actor.clip-ratio-low", clip)))}},
-                            {"eps-clip-high", {to_text(job.number("actor.clip-ratio-high", clip))}}};
+                            {"eps-clip", {to_text(std::min(1.0, job.number("actor.clip-ratio-low", kClip)))}},
+                            {"eps-clip-high", {to_text(job.number("actor.clip-ratio-high", kClip))}}};
   if (kind == "vanilla") of_loss.push_back({"eps-clip-c", {job.text("actor.clip-ratio-c", "3")}});
   if (kind == "gspo") of_loss.push_back({"importance-sampling-level", {"sequence"}});
   std::ranges::copy_if(of_loss, std::back_inserter(flags),
@@ -244,6 +240,18 @@ void add_verls_loss(const PastedJob& job, std::vector<Flag>& flags) {
 std::vector<Flag> derive_of_verl(const PastedJob& job) {
   std::vector<Flag> flags;
   if (!is_verls(job) && job.value("defaults_of") != "verl") return flags;
+  if (job.is_on_saved_config) {
+    for (const Flag& flag : job.typed) {
+      const Entry* entry = entry_for(flag, job.command);
+      if (entry == nullptr || entry->rule != Entry::Rule::kCombined || flag.name.find('.') == kNowhere)
+        continue;
+      refuse(
+          "{} depends on verl's other options, which a run's config.yaml lacks; paste the whole line, or use "
+          "the name in that file",
+          flag.spelled());
+    }
+    return flags;
+  }
   if (!job.has_any("algorithm.adv-estimator advantage-estimator"))
     refuse(
         "verl's default is PPO with a critic, which Onefold does not train; pass "
@@ -268,6 +276,7 @@ StackDefaults defaults_of_verl(const PastedJob& job) {
                           {"rollout-max-response-len", {"512"}},
                           {"n-samples-per-eval-prompt", {"1"}},
                           {"eval-temperature", {"0"}},
+                          {"eval-top-p", {"1"}},
                           {"lr", {"1e-6"}},
                           {"lr-warmup-from-zero", {"true"}},
                           {"weight-decay", {"0.01"}},
@@ -276,7 +285,7 @@ StackDefaults defaults_of_verl(const PastedJob& job) {
   if (!job.has_any("algorithm.rollout-correction.rollout-is")) defaults.add({{"use-tis", {"false"}}});
   if (job.value("num_rollout").is_null()) defaults.add({{"num-train-epochs", {"30"}}});
   if (job.value("train_type") == "lora" && !job.has_any("model.lora-adapter-path"))
-    defaults.add({{"lora-alpha", {"16"}}});
+    defaults.add({{"lora-alpha", {job.has_any("model.lora.rank") ? "32" : "16"}}});
   if (job.value("overwrite") != true) defaults.add({{"resume", {"true"}}});
   // It chooses a reward by each row's data_source, and most of those are for maths.
   if (job.value("custom_rm_path").empty() && !job.has_any("reward-model"))

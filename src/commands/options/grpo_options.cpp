@@ -109,6 +109,12 @@ int64_t GrpoOptions::rounds_for(int64_t prompts) const {
   return std::max<int64_t>(1, share_rounded_up(*epochs, std::max<int64_t>(1, prompts / rollout.batch_size)));
 }
 
+void GrpoOptions::check_has_a_signal() const {
+  if (reward.is_empty() && !rollout.episodes.makes_prompts() && !loss.has_teacher())
+    refuse(
+        "GRPO needs a reward; pass --rm-type, --custom-rm-path or --reward-model, or else a --teacher-model");
+}
+
 void GrpoOptions::check_group_size(bool has_rewards) const {
   if (rollout.answers < 2 && loss.compares_answers() && has_rewards)
     refuse("--n-samples-per-prompt 1 leaves nothing to compare an answer with; use 2 or more");

@@ -30,6 +30,8 @@ struct GrpoOptions {
   void take_foreign_batch(const CommandLine& line, const Ranks& ranks);
   // Refuses options that contradict each other.
   void check() const;
+  // Refuses a job that has nothing to learn from.
+  void check_has_a_signal() const;
   // The part of that which an environment's own reward may change.
   void check_group_size(bool has_rewards) const;
   RlSources open_models(Files& files, bool with_weights) const;

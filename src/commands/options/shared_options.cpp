@@ -46,6 +46,8 @@ void declare_text(Parser& parser, TextOptions& options) {
   declare_template(parser, options);
   auto add = parser.section("Text");
   add("apply-chat-template", options.apply_chat_template, "Use the model's chat template, where it has one");
+  add("plain-text-prompts", options.leaves_texts_plain,
+      R"(Leave the template out for a "prompt" that is text, and not messages)");
   add("eos-token", options.end_token,
       "A token that also ends answers, and that ends rows with no chat template");
   add("model-name", options.placeholders.name,

@@ -77,8 +77,7 @@ std::optional<LoraSpec> LoraOptions::spec(const CommandLine& line, const ModelSo
       std::ranges::none_of((given ? *given : lora).modules, is_of_vision)) {
     refuse(
         "the adapter has no module in the vision tower; leave --freeze-vit and --freeze-aligner on, or start "
-        "a new one with "
-        "--target-modules all-linear");
+        "a new one with --target-modules all-linear");
   }
   if (!given) return lora;
 

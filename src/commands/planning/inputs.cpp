@@ -1,8 +1,7 @@
 #include "commands/planning/inputs.h"
 
-#include "rewards/builtin_rewards.h"
+#include "commands/planning/rewards.h"
 #include "run/data_loader.h"
-#include "sampling/sample_line.h"
 
 namespace onefold {
 namespace {
@@ -21,7 +20,7 @@ std::vector<std::string> readable(const std::vector<std::string>& specs, const E
   std::vector<std::string> found;
   for (const std::string& spec : specs) {
     const std::string path = DataSpec::parse(spec).path;
-    if (!fs::exists(path) && could_be_hub_id(path)) {
+    if (!fs::exists(path) && could_be_hub_id(path) && !fs::exists(fs::path(path).parent_path())) {
       findings.unchecked.push_back(spec + ", which is no file here and may be on a hub");
     } else if (!fs::exists(path)) {
       findings.add_warning(formatted("{} does not exist here, so its rows are not checked", path));
@@ -34,14 +33,6 @@ std::vector<std::string> readable(const std::vector<std::string>& specs, const E
     }
   }
   return found;
-}
-
-void noting_refusal(Findings& findings, const std::function<void()>& check) {
-  try {
-    check();
-  } catch (const Refusal& error) {
-    findings.problems.emplace_back(error.what());
-  }
 }
 
 void add_lengths(const std::string& name, Shape lengths, const std::string& option, int64_t limit,
@@ -58,9 +49,18 @@ void add_lengths(const std::string& name, Shape lengths, const std::string& opti
                                     {"longest", lengths.back()}, {"limit", limit},   {"over_limit", over}};
 }
 
-void note_the_rest(const RowCount& read, int64_t kept, Findings& findings) {
-  if (read.rows >= kRowsSampled || (kept < read.rows && read.warnings.empty()))
-    findings.unchecked.push_back(formatted("the rows after the first {}", kept));
+// The job's own check of the lengths. What it says of a part of the rows need not hold for all.
+template <typename T>
+void drop_as_the_job_would(Records<T>& rows, Findings& findings, const std::function<void()>& drop) {
+  const RowCount& read = rows.source();
+  const bool is_part = read.rows >= kRowsSampled || (rows.size() < read.rows && read.warnings.empty());
+  if (is_part) findings.unchecked.push_back(formatted("the rows after the first {}", rows.size()));
+  try {
+    drop();
+  } catch (const Refusal& error) {
+    if (!is_part) throw;
+    findings.add_warning(formatted("of the first rows alone, {}", error.what()));
+  }
 }
 
 template <typename T>
@@ -69,115 +69,8 @@ int64_t check_samples(Records<T> rows, const std::string& name, const DatasetOpt
   Shape lengths;
   rows.each([&](const T& row) { lengths.push_back(row.length()); });
   add_lengths(name, lengths, "--max-length", data.max_length.value_or(kDefaultMaxLength), findings);
-  note_the_rest(rows.source(), rows.size(), findings);
-  keep_trainable(rows, data.max_length);
+  drop_as_the_job_would(rows, findings, [&] { keep_trainable(rows, data.max_length); });
   return rows.source().largest_image;
-}
-
-// Why these may be the wrong column's. Empty if they look like labels.
-std::string doubt_about_labels(const std::vector<Prompt>& prompts, bool are_for_maths) {
-  constexpr size_t kFewestJudged = 4;
-  constexpr size_t kLongestAnswer = 100;
-  const auto most_are = [&](const auto& is_so) {
-    return 2 * std::ranges::count_if(prompts, is_so) > std::ssize(prompts);
-  };
-  const auto is_the_prompt = [](const Prompt& prompt) {
-    return prompt.label == (prompt.content.is_array() ? prompt.content.back()["content"] : prompt.content);
-  };
-  const auto is_no_number = [](const Prompt& prompt) {
-    const std::string label = to_plain_text(prompt.label);
-    const std::string answer = grade("math", label, {}).answer.value_or(label);
-    return answer.size() > kLongestAnswer ||
-           (answer.size() > 1 && answer.find_first_of("0123456789\\") == kNowhere);
-  };
-  if (most_are(is_the_prompt)) return "are the prompts themselves";
-  if (most_are([](const Prompt& prompt) { return trimmed(to_plain_text(prompt.label)).empty(); }))
-    return "are mostly empty";
-  if (are_for_maths && most_are(is_no_number)) return "are mostly no numbers or formulas";
-  const auto is_as_first = [&](const Prompt& prompt) { return prompt.label == prompts[0].label; };
-  return prompts.size() >= kFewestJudged && std::ranges::all_of(prompts, is_as_first) ? "are all the same"
-                                                                                      : "";
-}
-
-void check_labels(const std::vector<Prompt>& prompts, const GrpoOptions& job, const Encoder& encoder,
-                  Findings& findings) {
-  const Prompt& first = prompts[0];
-  const std::string text = label_text(first, job.reward.label_key);
-  findings.add_line("data", formatted("{}; the columns are {}", text, key_list(first.row)));
-  if (first.label.is_null()) return;
-  findings.json["label_key"] = label_key_of(first.row, job.reward.label_key);
-  const auto is_for_maths = [](const std::string& type) {
-    return Flag{type}.is_one_of("math dapo deepscaler");
-  };
-  if (const std::string doubt =
-          doubt_about_labels(prompts, std::ranges::any_of(job.reward.types, is_for_maths));
-      !doubt.empty()) {
-    findings.add_warning(formatted("the {}, {}; if another of {} has them, name it with --label-key", text,
-                                   doubt, key_list(first.row)));
-  }
-  const int64_t limit = job.rollout.max_response_length;
-  const int64_t too_long = std::ranges::count_if(prompts, [&](const Prompt& prompt) {
-    return prompt.label.is_string() &&
-           std::ssize(encoder.tokenizer().encode(prompt.label, /*add_special_tokens=*/false).ids) >= limit;
-  });
-  if (too_long == 0) return;
-  findings.add_warning(
-      formatted("{} of {} fill --rollout-max-response-len {}, so answers as long will be cut off; raise it",
-                too_long, counted(std::ssize(prompts), "label"), limit));
-}
-
-void try_on_a_label(const Rewards& rewards, const Prompt& prompt, const GrpoOptions& job,
-                    const Encoder& encoder, Findings& findings) {
-  Trajectory answer{.prompt_index = prompt.index,
-                    .prompt_length = std::ssize(prompt.tokens),
-                    .tokens = prompt.tokens,
-                    .finish_reason = FinishReason::kStop,
-                    .images = prompt.images};
-  std::ranges::copy(encoder.tokenizer().encode(to_plain_text(prompt.label), /*add_special_tokens=*/false).ids,
-                    std::back_inserter(answer.tokens));
-  answer.loss_mask.resize(answer.tokens.size());
-  Json sample = sample_line(answer, prompt);
-  sample["row"] = prompt.row;
-  const Rewarded result = rewards.score_label(sample);
-  findings.json["rewards"] = result.by_name;
-  for (const auto& [name, reward] : result.by_name) {
-    findings.add_line("reward",
-                      formatted("{} gives {:.4g} to the label of row {}", name, reward, prompt.index + 1));
-    if (reward > 0 || prompt.label.is_null()) continue;
-    findings.add_warning(
-        formatted("the reward {} gives {:.4g} to an answer that is the label itself; unless it asks for a "
-                  "format, check the function and --label-key",
-                  name, reward));
-  }
-  for (const RewardFault& fault : result.faults) {
-    if (job.rollout.episodes.kind() == EpisodeKind::kAnswer) {
-      findings.problems.push_back(fault.evidence);
-    } else {
-      findings.unchecked.push_back(
-          formatted("the reward {}, which fails without an episode", fault.function));
-    }
-  }
-}
-
-void check_rewards(const std::vector<Prompt>& prompts, const GrpoOptions& job, const CommandLine& line,
-                   const Encoder& encoder, Files& files, Findings& findings) {
-  RewardOptions options = job.reward;
-  const auto is_missing = [&](const std::string& source) {
-    const std::string file = source.substr(0, source.rfind(':'));
-    if (!file.ends_with(".py") || fs::exists(file)) return false;
-    findings.add_warning(formatted("{} does not exist here, so its reward is not checked", file));
-    findings.unchecked.push_back(source + ", which does not exist here");
-    return true;
-  };
-  if (std::erase_if(options.custom, is_missing) > 0) options.weights.clear();
-  if (!options.model.empty()) findings.unchecked.emplace_back("the reward model's scores");
-  if (options.types.empty() && options.custom.empty()) return;
-  if (prompts.empty()) {
-    findings.unchecked.emplace_back("the rewards, for lack of a row");
-    return;
-  }
-  noting_refusal(findings,
-                 [&] { try_on_a_label(options.build(line, files), prompts[0], job, encoder, findings); });
 }
 
 }  // namespace
@@ -197,7 +90,7 @@ SampledRows check_rows(const OfflineOptions& job, const ModelSource& source, Fil
         readable(trains ? data.datasets : data.validation_sets, encoder, findings);
     const std::string name = formatted("{}{}", trains ? "" : "held-out ", job.has_pairs ? "pairs" : "rows");
     if (specs.empty()) continue;
-    noting_refusal(findings, [&] {
+    findings.noting_refusal([&] {
       const PairRules rules{source.spec().is_reward_model, source.pretrained().padding_token()};
       const int64_t largest =
           job.has_pairs ? check_samples(loader.pairs(specs, use, rules), name, data, findings)
@@ -213,6 +106,9 @@ SampledRows check_prompts(const GrpoOptions& job, const CommandLine& line, const
   const RolloutOptions& rollout = job.rollout;
   if (rollout.episodes.kind() != EpisodeKind::kAnswer)
     findings.unchecked.emplace_back("the tools, the environment or the agent, and what they add to a prompt");
+  for (const std::string& source : rollout.episodes.tools) findings.lacks_file_of(source);
+  for (const std::string& source : {rollout.episodes.environment, rollout.episodes.gym})
+    findings.lacks_file_of(source);
   if (rollout.prompt_data.empty()) {
     findings.unchecked.emplace_back("the data and the rewards, since there is no --prompt-data");
     return {};
@@ -227,25 +123,34 @@ SampledRows check_prompts(const GrpoOptions& job, const CommandLine& line, const
     std::vector<Prompt> prompts;
     const std::vector<std::string> specs = readable(given, encoder, findings);
     if (specs.empty()) return prompts;
-    noting_refusal(findings, [&] {
+    findings.noting_refusal([&] {
       Records<Prompt> rows = loader.prompts(specs, use, rules);
       Shape lengths;
       rows.each([&](const Prompt& prompt) { lengths.push_back(std::ssize(prompt.tokens)); });
       add_lengths(name, lengths, "--rollout-max-prompt-len", limit, findings);
-      note_the_rest(rows.source(), rows.size(), findings);
-      keep_short(rows, limit);
+      drop_as_the_job_would(rows, findings, [&] { keep_short(rows, limit); });
       prompts = rows.all();
     });
     sampled = {std::max(sampled.longest_prompt, longest_of(prompts)),
                std::max(sampled.largest_image, largest_image_of(prompts))};
     return prompts;
   };
-  const std::vector<Prompt> prompts = read("prompts", rollout.prompt_data, RowUse::kTraining);
-  const std::vector<std::string> sets = job.evaluation.sources();
-  for (size_t i = 0; i < sets.size(); i += 2) read("prompts of " + sets[i], {sets[i + 1]}, RowUse::kHeldOut);
+  std::vector<Prompt> prompts = read("prompts", rollout.prompt_data, RowUse::kTraining);
   if (!prompts.empty() && !job.reward.is_empty()) check_labels(prompts, job, encoder, findings);
+  if (!prompts.empty()) findings.noting_refusal([&] { job.check_has_a_signal(); });
+  const std::vector<std::string> sets = job.evaluation.sources();
+  for (size_t i = 0; i < sets.size(); i += 2)
+    std::ranges::move(read("prompts of " + sets[i], {sets[i + 1]}, RowUse::kHeldOut),
+                      std::back_inserter(prompts));
   check_rewards(prompts, job, line, encoder, files, findings);
   return sampled;
+}
+
+void check_output(const OutputOptions& output, Host& host, Findings& findings) try {
+  const RunFolder folder(output, host);
+  host.observer.check_trackers(output.report_to);
+} catch (const Refusal& error) {
+  findings.add_warning(formatted("on this machine the job would be refused: {}", error.what()));
 }
 
 }  // namespace onefold

@@ -19,4 +19,7 @@ SampledRows check_rows(const OfflineOptions& job, const ModelSource& source, Fil
 SampledRows check_prompts(const GrpoOptions& job, const CommandLine& line, const ModelSource& source,
                           Files& files, Findings& findings);
 
+// Warns of a folder that is taken, and of a tracker that is not installed.
+void check_output(const OutputOptions& output, Host& host, Findings& findings);
+
 }  // namespace onefold
