@@ -44,6 +44,17 @@ std::string help_text(const std::deque<Option>& options, const std::string& comm
   return text;
 }
 
+Json described(const std::deque<Option>& options) {
+  Json entries = Json::array();
+  for (const Option& option : options) {
+    entries.push_back({{"names", option.names()},
+                       {"value", option.placeholder()},
+                       {"help", option.help()},
+                       {"section", option.section()}});
+  }
+  return entries;
+}
+
 }  // namespace
 
 Option* Parser::lookup(const std::string& name) {
@@ -197,31 +208,28 @@ void Parser::apply_stack_rules(Files& files) {
   if (!changes.empty()) note("as in {}, the options that are left out mean: {}", stack, joined(changes, " "));
 }
 
-CommandLine Parser::parse(const Arguments& arguments, Files& files) {
-  std::vector<Flag> flags = split_flags(accepts_operands_ ? without_operands(arguments) : arguments);
-  if (std::ranges::count(flags, "help", &Flag::name) > 0) {
-    Json described = Json::array();
-    for (const Option& option : options_) {
-      described.push_back({{"names", option.names()},
-                           {"value", option.placeholder()},
-                           {"help", option.help()},
-                           {"section", option.section()}});
-    }
-    throw HelpRequested(help_text(options_, line_.command, example_), std::move(described));
-  }
-
+void Parser::apply_configs(const std::vector<Flag>& flags, Files& files) {
   // What the command line names is not read from a config, so that it can also turn that off.
   std::string overridden;
-  for (Flag& flag : flags) {
-    if (accepts_foreign_) flag = without_negation(std::move(flag));
+  for (const Flag& flag : flags)
     overridden += flag.name + (flag.name == "overwrite" && flag.is_on() ? " resume " : " ");
-  }
   apply_config_of_resumed(flags, files);
   for (const auto& [name, values] : flags) {
     if (name != "config") continue;
     if (values.size() != 1) refuse("--config takes one YAML file");
     apply_config(values.front(), files, overridden);
   }
+}
+
+CommandLine Parser::parse(const Arguments& arguments, Files& files) {
+  std::vector<Flag> flags = split_flags(accepts_operands_ ? without_operands(arguments) : arguments);
+  if (std::ranges::count(flags, "help", &Flag::name) > 0)
+    throw HelpRequested(help_text(options_, line_.command, example_), described(options_));
+
+  if (accepts_foreign_) {
+    for (Flag& flag : flags) flag = without_negation(std::move(flag));
+  }
+  apply_configs(flags, files);
   std::erase_if(flags, [](const Flag& flag) { return flag.name == "config"; });
   // A saved config's rules are for its own data.
   if (has("rules-version") && is_from_saved_config_ &&

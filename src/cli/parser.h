@@ -61,6 +61,7 @@ class Parser {
   void refuse_any_problems() const;
   void apply_config(const fs::path& path, Files& files, std::string_view left_out);
   void apply_config_of_resumed(const std::vector<Flag>& flags, Files& files);
+  void apply_configs(const std::vector<Flag>& flags, Files& files);
   // The saved config of the run that is resumed, or null.
   Json resumed_config(Files& files);
   void apply_stack_rules(Files& files);
