@@ -76,9 +76,10 @@ def test_what_would_stop_the_job_stops_the_plan(job, model):
     of_a_group = onefold.plan("grpo", **job, reward=lambda completions: [1 / (len(completions) - 1)] * 2)
     assert of_a_group["rewards"]["lambda"] == 1
     many = [{"text": "a" * (1 + index % 9)} for index in range(1500)]
-    plan = onefold.plan("sft", model=model, dataset=many, max_length=9)
+    plan = onefold.plan("sft", model=model, dataset=many, max_length=9, keep_best="eval/loss")
     assert (plan["lengths"]["rows"]["rows"], plan["lengths"]["rows"]["over_limit"]) == (1000, 111)
     assert "the rows after the first 1000" in plan["not_checked"]
+    assert any(item.startswith("--keep-best") for item in plan["not_checked"])
 
 
 def test_hosts_get_their_memory_checked_and_their_commands(model):

@@ -147,6 +147,8 @@ SampledRows check_prompts(const GrpoOptions& job, const CommandLine& line, const
 }
 
 void check_output(const OutputOptions& output, Host& host, Findings& findings) try {
+  if (!output.keep_best.empty())
+    findings.unchecked.emplace_back("--keep-best, which the job checks before it loads the weights");
   const RunFolder folder(output, host);
   host.observer.check_trackers(output.report_to);
 } catch (const Refusal& error) {
