@@ -245,7 +245,13 @@ void show_plan(const JobRequest& request, const Ranks& ranks, const DataFacts& d
 
   const JobPlan plan = plan_job(request, device, data);
   const TimeEstimate time = estimate_time(plan, round);
-  const std::optional<FasterPlan> faster = faster_plan(plan, data, round, keeps_batch);
+  const std::optional<FasterPlan> faster = faster_plan(plan, data, round, [&](const Layout& layout) {
+    try {
+      return keeps_batch(layout);
+    } catch (const Refusal&) {
+      return false;
+    }
+  });
   const std::string of_inputs = std::exchange(findings.text, "");
   check_host_memory(plan,
                     options.host_memory.empty()
@@ -302,11 +308,7 @@ void plan_steps(const std::string& command, const Arguments& arguments, Host& ho
   const DataFacts data{(job.has_pairs ? 2 : 1) * job.data.max_length.value_or(kDefaultMaxLength),
                        job.samples_per_step(line, request.workload.layout)};
   const auto keeps_batch = [&job, &line = line, &data](const Layout& layout) {
-    try {
-      return job.samples_per_step(line, layout) == data.samples_per_step;
-    } catch (const Refusal&) {
-      return false;
-    }
+    return job.samples_per_step(line, layout) == data.samples_per_step;
   };
   RoundShape step{.samples = data.samples_per_step, .longest_answer = data.longest_sample};
   if constexpr (std::is_same_v<Options, DpoOptions>) {
@@ -368,12 +370,8 @@ void plan_rounds(const std::string& command, const Arguments& arguments, Host& h
                 counted(job.epochs_per_round, "time"), counted(job.steps_per_round(), "step")));
   add_batch(job.samples_per_step(), "sample", request.workload.layout, findings);
   const auto keeps_batch = [&job, &line = line](const Layout& layout) {
-    try {
-      const auto theirs = line.foreign.round_size(layout.data(), job.rollout.answers);
-      return !theirs || theirs->per_step == job.samples_per_step();
-    } catch (const Refusal&) {
-      return false;
-    }
+    const auto theirs = line.foreign.round_size(layout.data(), job.rollout.answers);
+    return !theirs || theirs->per_step == job.samples_per_step();
   };
   show_plan(request, ranks, data, round, keeps_batch, options, line, arguments, findings, host.console);
 }

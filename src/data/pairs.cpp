@@ -64,7 +64,8 @@ void leave_answers(Conversation& chosen, Conversation& rejected, bool needs_one_
     for (const Image& image : side.images) digests.push_back(image.digest);
     return digests;
   };
-  if (images_of_prompt(chosen) != images_of_prompt(rejected))
+  const bool has_images = !chosen.images.empty() || !rejected.images.empty();
+  if (has_images && images_of_prompt(chosen) != images_of_prompt(rejected))
     reject_row("the two answers have different images in their prompts");
   if (chosen.messages == rejected.messages) reject_equal_answers();
   for (Conversation* side : {&chosen, &rejected}) {

@@ -48,14 +48,16 @@ void RoundNotes::look_for_better_labels(const std::string& reward, const std::ve
   for (const AnswerGroup& group : groups) {
     const Prompt prompt = prompt_of(group.front().group);
     in_use = label_key_of(prompt.row, label_key_);
-    for (const Trajectory& answer : group) {
-      ++answers;
-      right += grade(reward, answer.response_text, prompt.label).reward == 1 ? 1 : 0;
-      for (const auto& [key, value] : prompt.row.items()) {
-        if (value.is_structured() || value == prompt.content || to_text(value).size() > kLongestLabel)
-          continue;
-        right_by_column[key] += grade(reward, answer.response_text, value).reward == 1 ? 1 : 0;
-      }
+    const auto right_by = [&](const Json& label) {
+      return std::ranges::count_if(group, [&](const Trajectory& answer) {
+        return grade(reward, answer.response_text, label).reward == 1;
+      });
+    };
+    answers += std::ssize(group);
+    right += right_by(prompt.label);
+    for (const auto& [key, value] : prompt.row.items()) {
+      if (!value.is_structured() && value != prompt.content && to_text(value).size() <= kLongestLabel)
+        right_by_column[key] += right_by(value);
     }
   }
   const auto best =

@@ -106,16 +106,15 @@ def _plots(series: dict[str, Any]) -> list[tuple[str, str]]:
     rewards = {
         name: name.removeprefix("rollout/reward/") for name in series if name.startswith("rollout/reward/")
     }
+    evaluations = {
+        name: name.removeprefix("eval/").replace("/reward/", ": ") for name in _evaluations(series)
+    }
     more = {
         "Reward": rewards if len(rewards) > 1 else {},
-        "Evaluation": {
-            name: name.removeprefix("eval/").replace("/reward/", ": ")
-            for name in _evaluations(series)
-            if "pass@" not in name
-        },
+        "Evaluation": {name: label for name, label in evaluations.items() if "pass@" not in name},
         "Evaluation, pass@k": {
-            name: name.removeprefix("eval/").replace("/reward/", ": ")
-            for name in _evaluations(series)
+            name: label
+            for name, label in evaluations.items()
             if "pass@" in name and not name.endswith("pass@1")
         },
     }

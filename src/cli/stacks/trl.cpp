@@ -12,7 +12,7 @@ constexpr auto kTrlOptions = std::to_array<Entry>({
     renamed("model-name-or-path", "model"),
     means("use-peft", "train-type lora"),
     renamed("lora-r", "lora-rank"),
-    renamed("eos-token", "eos-token"),
+    renamed("eos-token", "eos-token"),  // so that None leaves it out
     renamed("lora-target-modules", "target-modules"),
     ignored(
         "trust-remote-code lora-task-type bnb-4bit- use-bnb-nested-quant ignore-bias-buffers "
